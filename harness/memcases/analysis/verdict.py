@@ -16,7 +16,7 @@ UNUSED_GPU, MISSING_DTYPE = "unused-gpu", "missing-dtype"
 # The program does run with these, only more slowly, and the verdict says so.
 SLOWER = ("offloaded", "paged-out")
 # These say that an OOM came at the upper end of a range: of sizes, of temporaries, or of the holes between blocks.
-_SIZE_RANGES = ("upper-bound", "uncompiled", MISSING_DTYPE)
+_SIZE_RANGES = ("upper-bound", "uncompiled", "cudnn-recurrent", MISSING_DTYPE)
 _TEMPORARY_RANGES = ("torchscript",)
 _HOLE_RANGES = ("cudnn-workspace", "host-lead")
 
