@@ -49,6 +49,7 @@ def _describe_copied_block(devices: VirtualDevices, destination: Any) -> None:
 
 
 def _copy_to_host(gpu: VirtualGpu, destination: Any, source: Any) -> None:
+    gpu.placeholders.doubt_host_code(source)
     values = gpu.placeholders.read("a copy to the host", source, bulk=True)
     is_known = gpu.values.known(source)
     # Known integers may be indices. Large floats would be unknown anyway, once they came back to the GPU.
@@ -120,6 +121,7 @@ def _one_memcpy(destination: Any, source: Any) -> bool:
 @kernel("aten::_local_scalar_dense.default")
 def _item(gpu: VirtualGpu, tensor: Any) -> Any:
     gpu.devices.wait_for_stream(tensor.get_device())
+    gpu.placeholders.doubt_host_code(tensor)
     return gpu.placeholders.read("item(), or an `if`,", tensor).item()
 
 
@@ -128,6 +130,7 @@ def _equal(gpu: VirtualGpu, one: Any, other: Any) -> Any:
     gpu.devices.wait_for_stream(max(one.get_device(), other.get_device()))
     if one.shape != other.shape or one.is_set_to(other):
         return one.shape == other.shape
+    gpu.placeholders.doubt_host_code(one, other)
     if unknown := [tensor for tensor in (one, other) if not gpu.values.known(tensor)]:
         return gpu.placeholders.answer("equal", unknown[0], usual=False)
     return torch.equal(gpu.values.read(one), gpu.values.read(other))
