@@ -107,7 +107,7 @@ def _compile(compiler: list[str], torch: Path, headers: Path | None, folder: Pat
     for_host_code = ["-DMEMCASES_HOST_CODE", *null_cuda_build.header_flags(headers, folder), "-ldl"] if headers else []
     commands = {
         KEEPER: [*_FLAGS, str(_SOURCES / "keeper.cpp"), "-nodefaultlibs", "-lc"],
-        **null_cuda_build.compiler_arguments(headers, folder),
+        **null_cuda_build.compiler_arguments(torch, headers, folder),
         "backend.so": [*_compiler_arguments(torch), *for_host_code],
     }
     for name, arguments in commands.items():

@@ -10,6 +10,8 @@ import importlib.util
 import re
 from pathlib import Path
 
+from memcases.environments import elf
+
 SOURCES = Path(__file__).parents[1] / "virtual_gpu" / "null_cuda"
 C_FLAGS = ("-std=gnu11", "-shared", "-fPIC", "-w", "-Wl,-Bsymbolic", f"-I{SOURCES}")
 
@@ -49,12 +51,12 @@ def header_flags(headers: Path, folder: Path) -> list[str]:
     return [f"-DRUNTIME_VERSION={_version(headers)}", "-isystem", str(folder), "-isystem", str(headers)]
 
 
-def compiler_arguments(headers: Path | None, folder: Path) -> dict[str, list[str]]:
+def compiler_arguments(torch: Path, headers: Path | None, folder: Path) -> dict[str, list[str]]:
     """Write the generated sources to `folder`, and return the arguments for each library, by its file's name.
 
     Without headers there is no runtime, but only the part of the driver that refuses the real one.
     """
-    refused, runtime = set(_FIRST_CALLS), _as_c(SOURCES / "engine.c", folder / "refused.c")
+    refused, runtime = set(_FIRST_CALLS), _as_c(SOURCES / "engine.c", folder / "refused.c", folder / "cupti.c")
     if headers:
         declarations = _text(headers / "cuda_runtime_api.h") + _text(headers / "cuda.h")
         refused.update(re.findall(r"CUDA(?:RT)?API\s+(cu\w+)\s*\(", declarations))
@@ -62,6 +64,11 @@ def compiler_arguments(headers: Path | None, folder: Path) -> dict[str, list[str
         runtime += [*header_flags(headers, folder), *_as_c(SOURCES / "runtime.c", SOURCES / "driver.c")]
     refusal = '__attribute__((weak)) int {0}(void) {{ return card_refuse("{0}", __builtin_return_address(0)); }}'
     _generate(folder / "refused.c", "cards.h", refusal, refused)
+
+    # torch's profiler does without CUPTI if that gives CUPTI_ERROR_NOT_INITIALIZED. The real one crashes on our driver.
+    imported = (name for library in torch.glob("lib/*.so") for name, *_ in elf.imports_of(library).symbols)
+    failure = "__attribute__((weak)) int {0}(void) {{ return 15; }}"
+    _generate(folder / "cupti.c", "cards.h", failure, {name for name in imported if name.startswith("cupti")})
 
     bindings = importlib.util.find_spec("pynvml")
     names = re.findall(r'(?:def |_nvmlGetFunctionPointer\(")(nvml\w+)', _text(Path(str(bindings and bindings.origin))))

@@ -1,8 +1,8 @@
 """Ops without a rule, and an extension without an adapter, on two virtual GPUs. The argument is the built extension."""
 
 import ctypes
-import glob
 import sys
+from pathlib import Path
 
 import torch
 from checks import allocated, check, first_run_only, noted, peak, refusal
@@ -115,8 +115,7 @@ def streams():
 
 @check
 def refusals():
-    wheels = torch.__path__[0] + "/../nvidia"
-    (real_runtime,) = glob.glob(f"{wheels}/*/lib/libcudart.so.*")
+    (real_runtime,) = map(str, Path(torch.__path__[0]).parent.glob("nvidia/*/lib/libcudart.so.*"))
     return {
         "function": refusal(lambda: runtime.cudaIpcOpenMemHandle(None)),
         "library": refusal(lambda: torch.ops.ours.multiply(sevens())),

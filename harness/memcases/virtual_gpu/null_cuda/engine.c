@@ -73,6 +73,10 @@ SUCCEEDS(cuInit)
 /* JAX, TensorFlow and Numba look for GPUs here. They would bring kernels and allocators of their own. */
 int cuDeviceGetCount(int *count) { return *count = 0, 0; }
 
+int cuptiGetResultString(int result, const char **text) { return *text = "a virtual GPU has no kernels to time", 0; }
+
+SAME_AS(cuptiGetResultString, cuptiGetErrorMessage)
+
 /* torch asks this even where it runs no host code. */
 int cudaGetDeviceCount(int *count) { return *count = card_count(), 0; }
 

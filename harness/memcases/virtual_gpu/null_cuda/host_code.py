@@ -104,11 +104,8 @@ class HostCode:
         backend.launch(backend.get_stream(backend.get_device()))
         self._reach.launch(self._kernel_name(kernel), arguments, list(words_at(frame_ends, 8 * frames) or ()))
 
-    def refuse(self, function: int, caller: int, *_: int) -> int:
+    def refuse(self, function: int, caller: int, *_: int) -> NoReturn:
         name, library = ctypes.string_at(function).decode(), os.path.basename(callers.library_at(caller))  # noqa: PTH119
-        if library.startswith("libcupti"):
-            # torch's profiler does without.
-            return _NOT_SUPPORTED
         if not self._devices.backend.runs_host_code:
             reason = f"{library} calls CUDA. {NEEDS_HOST_CODE}"
         elif name == "cuGetExportTable":
@@ -118,7 +115,7 @@ class HostCode:
             )
         else:
             reason = f"the virtual GPU doesn't model {name}, which {library} calls. Do without what needs it."
-        return stop(self._devices.assume, reason)
+        stop(self._devices.assume, reason)
 
     def _answer(self, question: bytes, *numbers: int) -> int:
         try:
