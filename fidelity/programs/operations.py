@@ -258,6 +258,21 @@ def encoders():
     yield "encoder layer padded", inferring(encoder(), 1, src_key_padding_mask=padding), x(3, 50, 128)
 
 
+def without_rules():
+    """These run torch's own host code on the virtual GPU too."""
+
+    def nested(*shape, **options):
+        return torch.nested.as_nested_tensor([x(rows, *shape) for rows in (50, 9, 31)], **options)
+
+    def through_a_layer(rows):
+        return torch.nested.to_padded_tensor(F.gelu(F.linear(rows, x(48, 128))), 0.0)
+
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 300, batch_first=True).cuda().eval()
+    yield "ctc_loss", lambda scores: F.ctc_loss(scores, ids(4, 12), [50] * 4, [12, 3, 7, 9]), w(50, 4, 32)
+    yield "nested layer", through_a_layer, nested(128)
+    yield "nested encoder layer", torch.no_grad()(layer), nested(128)
+
+
 def optimisers():
     def weights():
         made = [w(300, 70), w(70), w(2000, 70)]
@@ -288,7 +303,7 @@ def forward_and_backward(function, inputs):
 FAMILIES = products, reductions, orderings, normalisations, losses, indexing, elementwise, copies, images, attention
 # Backward's own thread lets go of the last tensors a moment before or after the caller does.
 with torch.autograd.set_multithreading_enabled(False):
-    for family in (*FAMILIES, convolutions, recurrences, encoders, optimisers):
+    for family in (*FAMILIES, convolutions, recurrences, encoders, without_rules, optimisers):
         for name, function, *inputs in family():
             with recorded(name):
                 forward_and_backward(function, inputs)

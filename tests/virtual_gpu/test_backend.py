@@ -178,7 +178,6 @@ def test_a_thread_takes_over_the_workspace_of_one_that_has_ended(checks):
 
 def test_what_is_not_modelled_stops_or_is_listed(checks):
     found = checks["unmodelled"]
-    assert "doesn't model nested tensors" in found["nested"]
     assert ("doesn't model CUDA graphs" in str(found["graph"])) == (checks.release < (2, 6))
     assert "doesn't model sharing a CUDA tensor between processes" in found["shared"]
 

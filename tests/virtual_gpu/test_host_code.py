@@ -46,6 +46,11 @@ def test_what_a_kernel_could_have_written_is_unknown_and_nothing_else(checks):
     assert found == dict.fromkeys(found, [False, True])  # noqa: RUF024
 
 
+def test_nested_tensors_drop_known_padding_and_keep_unknown_padding(checks):
+    peaks = checks["padded"]
+    assert peaks["unknown"] == peaks["full"] > 1.5 * peaks["half"]
+
+
 def test_its_reads_of_unknown_data_make_the_verdict_unknown(checks):
     assert checks["reads_of_known_data"] == {"answer": [7, 3], "warned": {}}
     assert "host-code-read" not in checks["read_by_python"]["warned"]

@@ -56,13 +56,14 @@ def test_trainer_steps_evaluates_and_saves_with_adams_state_on_the_gpu(checks):
     assert "no real weights" in checks.run["assumptions"]["saved"]
 
 
-def test_a_torchvision_model_trains_and_its_cuda_extension_is_refused(checks):
-    loaded, gradients, peak, extension = checks["vision"]
+def test_a_torchvision_model_trains_and_its_cuda_extension_runs(checks):
+    loaded, gradients, peak, pooled, gradient = checks["vision"]
     parameters, batch_norms, channels = 11_689_512, 20, 4800
     assert loaded == parameters * 4 + 2 * channels * 4 + batch_norms * 8
     assert gradients == parameters * 4 + 8 * 4 * 4
     assert peak > loaded + 2 * 4 * 64 * 112 * 112 * 4
-    assert "doesn't model the extension's op torchvision::ps_roi_pool" in extension
+    # For each region, 490 pooled values and the channel that each came from.
+    assert (pooled, gradient) == (64 * 490 * (4 + 4), [2, 490, 50, 50])
 
 
 def test_a_70b_model_generates_on_four_gpus_in_under_2_gib_of_host_memory(run_script, library_python, tmp_path):

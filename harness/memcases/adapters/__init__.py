@@ -3,9 +3,9 @@
 To support a library, add a file with a function for each module that needs a patch. Nothing else has to be edited:
 
     @when_imported("fastkernels.launching")
-    def _refuse(module: ModuleType, profiler: Profiler) -> None:
+    def _skip_tuning(module: ModuleType, profiler: Profiler) -> None:
         if profiler.job.gpu == "virtual":
-            refuse_launchers(profiler.assume, module, "launch")
+            vars(module)["tune"] = lambda kernel: kernel
 
 The function is called once, just after the program has imported that module, and before the importer gets it. It may
 read `profiler.job`, and call `profiler.assume` and `profiler.warn`. Once torch is imported, `profiler.gpus` is the
@@ -14,7 +14,8 @@ read `profiler.job`, and call `profiler.assume` and `profiler.warn`. Once torch 
 This runs in every Python process, so an adapter is imported only when one of its modules is. Until then its file is
 only searched for the decorator, which must therefore start a line, with the module's name written out.
 
-To model a library's `torch.library` ops, declare them as virtual_gpu/ops/ does torch's own, and then take them over:
+An extension's ops run their own host code, and need no adapter. To model one all the same, as where data sets its
+result's size, declare it as virtual_gpu/ops/ does torch's own, and then take it over:
 
     @rule("fastkernels::attend")
     def _attend(call: Call) -> None:

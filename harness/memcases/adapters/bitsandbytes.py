@@ -39,7 +39,7 @@ _LAUNCHES = re.compile(
 )
 # The functions that stop the run in a version that opens its library in some other way.
 _PUBLIC_LAUNCHERS = re.compile(r"get_ptr|get_paged|((de)?quantize|int8_|optimizer_update|matmul|i?gem[mv])\w*")
-_ADVICE = "It models versions 0.41 to 0.51. Name one with --with bitsandbytes==0.51.0, or use --gpu real."
+_ADVICE = "It models versions 0.41 to 0.51. Name one with --with bitsandbytes==0.51.0."
 _OUTLIERS = (
     "LLM.int8 finds one outlier column in each layer's input, so its figures are lower bounds. Each further column "
     "takes a layer about 2 bytes a token, and 2 an output feature (first at {here})."

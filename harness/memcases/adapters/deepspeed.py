@@ -17,7 +17,7 @@ from memcases.errors import Unmodelled
 from memcases.profiler.profiler import Profiler
 from memcases.protocol.job import too_many_ranks
 from memcases.virtual_gpu.device.gpus import VirtualDevices
-from memcases.virtual_gpu.device.unsupported import OWN_KERNELS, refusal
+from memcases.virtual_gpu.device.unsupported import refusal
 from memcases.virtual_gpu.distributed.launcher import launch, starting_command
 
 _NO_UPDATE = "DeepSpeed's optimizer on the host keeps its state there, but leaves the weights as they are."
@@ -130,7 +130,11 @@ def _compile_nothing(module: ModuleType, profiler: Profiler) -> None:
 
 def _refuse_op(profiler: Profiler, name: str) -> Any:
     advice = "Offload to the CPU in place of NVMe, which takes no more of the GPU." if name == "async_io" else ""
-    refusal(profiler.assume, f"DeepSpeed's op {name}", advice or OWN_KERNELS)()
+    refusal(
+        profiler.assume,
+        f"DeepSpeed's op {name}",
+        advice or "It has to be compiled. Turn off the feature that needs it.",
+    )()
 
 
 class _HostOptimizer:

@@ -17,13 +17,13 @@ from memcases.adapters import when_imported
 from memcases.profiler.profiler import Profiler
 from memcases.virtual_gpu.device.gpus import VirtualDevices
 from memcases.virtual_gpu.device.kernel_plans import divide_up, round_up
-from memcases.virtual_gpu.device.unsupported import HOW_TO_GET_FLASH, stop
+from memcases.virtual_gpu.device.unsupported import stop
 
 # How many arguments each function takes. After 2.8.3, varlen_fwd may be told how many ways to split the keys.
 _FUNCTIONS = {"fwd": (13,), "varlen_fwd": (21, 22), "bwd": (19,), "varlen_bwd": (24,), "fwd_kvcache": (20,)}
 # Earlier versions take other arguments, and pad in C++.
 _MODELLED_VERSIONS = re.compile(r"2\.[78]\.")
-_ADVICE = "It models versions 2.7 and 2.8. Name one with --with flash-attn==2.8.3, or use --gpu real."
+_ADVICE = "It models versions 2.7 and 2.8. Name one with --with flash-attn==2.8.3."
 _TILE = 128
 
 
@@ -34,23 +34,6 @@ def _mock_extension(module: ModuleType, profiler: Profiler) -> None:
     for name in {*_FUNCTIONS, *(name for name, value in vars(module).items() if inspect.isroutine(value))}:
         if not name.startswith("_"):
             setattr(module, name, functools.partial(_call, profiler, name))
-
-
-@when_imported("transformers.integrations.hub_kernels")
-def _refuse_hub_kernels(module: ModuleType, profiler: Profiler) -> None:
-    """Stop the run if transformers would download flash-attn from the hub, as it does where that isn't installed."""
-    get_kernel = getattr(module, "get_kernel", None)
-    if profiler.job.gpu != "virtual" or not get_kernel:
-        return
-
-    @functools.wraps(get_kernel)
-    def get_unless_flash(kernel_name: str, *arguments: Any, **keywords: Any) -> Any:
-        if "flash-attn" in kernel_name:
-            advice = f'It models attn_implementation="flash_attention_2" from the package. {HOW_TO_GET_FLASH}'
-            stop(profiler.assume, f"the virtual GPU doesn't model the hub's kernel {kernel_name}. {advice}")
-        return get_kernel(kernel_name, *arguments, **keywords)
-
-    vars(module)["get_kernel"] = get_unless_flash
 
 
 def _call(profiler: Profiler, name: str, *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """torchvision: memory rules for nms, roi_align and roi_pool, the ops of its detection models.
 
-From torchvision/csrc/ops/cuda/. Its other ops are unsupported, and stop the run.
+From torchvision/csrc/ops/cuda/. Its other ops run their own host code. These three have rules so that
+detection also runs on a CPU build, and nms because its count of boxes needs a bound.
 """
 
 from __future__ import annotations

@@ -111,7 +111,7 @@ class _Driver:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        advice = "Launch kernels as kernel[grid](...), or use --gpu real."
+        advice = "Launch kernels as kernel[grid](...)."
         return refusal(self._profiler.assume, f"the call {name} of Triton's driver", advice)
 
 

@@ -3,7 +3,7 @@
 `left_out` chooses their wheels from a lock, and venvs.py installs the rest. `install_empty` then compiles an empty
 library in place of each one that an installed library links to, with just the functions that are asked of it.
 
-The wheels that work without a GPU stay: the CUDA runtime, NVRTC, CUPTI and NVTX. So does Triton, which torch imports as
+The small wheels stay: the CUDA runtime, NVRTC, CUPTI and NVTX. So does Triton, which torch imports as
 soon as a program makes an optimizer.
 """
 

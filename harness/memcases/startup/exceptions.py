@@ -66,7 +66,7 @@ def failure(profiler: Profiler, error: BaseException) -> Ending:
         return Ending("error", f"the disk is full: {sentence(error)}. Free some space, or set TMPDIR to another disk.")
     hint = ""
     if profiler.job.gpu == "virtual" and re.search("NVIDIA driver|CUDA driver|libcuda", _text(error)):
-        hint = ". That asked for a real GPU, as CUDA extensions do: the virtual GPU doesn't model it."
+        hint = ". That asked for a real GPU's driver, which the virtual GPU doesn't model."
     elif profiler.job.gpu == "virtual" and isinstance(error, ImportError) and re.search(_NO_FLASH, _text(error)):
         hint = f". {HOW_TO_GET_FLASH}"
     elif re.match("(bad )?marshal data", _text(error)):

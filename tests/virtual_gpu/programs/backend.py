@@ -345,7 +345,6 @@ def passes_held_after_backward():
 @check
 def unmodelled():
     return {
-        "nested": refusal(lambda: torch._nested_tensor_from_mask(unknown(2, 4, 8), torch.ones(2, 4).bool().cuda())),
         "graph": refusal(torch.cuda.CUDAGraph),
         "shared": refusal(lambda: ForkingPickler.dumps(unknown(8))),
     }

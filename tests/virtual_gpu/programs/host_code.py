@@ -75,6 +75,20 @@ def unknown_count():
     return count
 
 
+@check
+def padded():
+    layer = torch.nn.TransformerEncoderLayer(64, 4, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 1, mask_check=False).cuda().eval()
+    rows, peaks = torch.randn(8, 512, 64, device="cuda"), {}
+    positions = torch.arange(512, device="cuda").expand(8, -1)
+    for name, padding in {"full": positions < 0, "half": positions >= 256, "unknown": rows[..., 0] > 0}.items():
+        torch.cuda.reset_peak_memory_stats()
+        with torch.no_grad():
+            encoder(rows, src_key_padding_mask=padding)
+        peaks[name] = peak()
+    return peaks
+
+
 @noted
 def reads_of_known_data():
     return [len(torch.ops.ours.sized_by(sevens(1))), copied_to_host(torch.arange(5, device="cuda")[3:])]

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torchvision
 import transformers
-from checks import allocated, check, peak, refusal
+from checks import allocated, check, peak
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, GPT2Config, Trainer, TrainingArguments
@@ -90,10 +90,10 @@ def vision():
     model = torchvision.models.resnet18().cuda()
     loaded = allocated()
     model(torch.randn(4, 3, 224, 224, device="cuda")).sum().backward()
-    boxes = torch.rand(8, 4, device="cuda")
-    return [
-        loaded,
-        allocated() - loaded,
-        peak(),
-        refusal(lambda: torchvision.ops.ps_roi_pool(boxes[None, None], [boxes], 1)),
-    ]
+    found = [loaded, allocated() - loaded, peak()]
+    features, regions = torch.randn(2, 490, 50, 50, device="cuda"), torch.rand(64, 5, device="cuda")
+    before = allocated()
+    pooled = torchvision.ops.ps_roi_pool(features.requires_grad_(), regions, 7)
+    found.append(allocated() - before)
+    pooled.sum().backward()
+    return [*found, list(features.grad.shape)]

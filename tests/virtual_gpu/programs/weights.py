@@ -4,7 +4,6 @@ import gc
 import os
 import pathlib
 import shutil
-import sys
 import tempfile
 
 from mock_hub import ROOT, SENT
@@ -17,6 +16,7 @@ import transformers
 from checks import allocated, check, first_run_only, noted, peak, refusal
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import helpers
 from diffusers import DiffusionPipeline, Transformer2DModel
 from torchao.optim import AdamW8bit
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -235,6 +235,8 @@ MAKERS = {
 
 
 def measured(load, device):
+    # Otherwise only the first model would make these two numbers on the GPU.
+    helpers._calculate_range.cache_clear()
     gc.collect()
     before = allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
@@ -258,8 +260,6 @@ def loading_stored(name, **options):
         shutil.copy(folder / "config.json", bare)
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(bare))]
         real = kind.from_pretrained.__wrapped__
-        if sys.argv[1:]:
-            measured(lambda **place: real(kind, folder, **place, **options), 0)
         found = {"real": measured(lambda **place: real(kind, folder, **place, **options), 0)}
         for source, path in {"folder": folder, "hub": f"me/{folder.name}", "config": bare}.items():
             found[source] = measured(lambda **place: kind.from_pretrained(path, **place, **options), 0)  # noqa: B023

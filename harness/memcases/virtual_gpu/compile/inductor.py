@@ -142,7 +142,7 @@ def _build_nothing(devices: VirtualDevices, heuristics: Any) -> None:
             stop(
                 devices.assume,
                 "the virtual GPU doesn't model AOTInductor or cpp_wrapper, which launch kernels from C++. Use plain "
-                "torch.compile, or --gpu real.",
+                "torch.compile.",
             )
         kernel.launchers = kernel.launchers or [_Launcher(kernel, config, devices) for config in kernel.configs]
 

@@ -17,7 +17,7 @@ from memcases.virtual_gpu.device.unsupported import refusal
 
 # torch names a pool by two numbers. Ours are all of the form (0, number).
 _PoolId = Tuple[int, int]
-_ADVICE = "Run without them, or use --gpu real."
+_ADVICE = "Run without them."
 
 
 def replace_graphs(native: Any, devices: VirtualDevices) -> None:

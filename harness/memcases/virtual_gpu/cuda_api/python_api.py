@@ -30,7 +30,7 @@ class _Properties(SimpleNamespace):
         return self.devices.size_for_program()
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"the virtual GPU doesn't know the GPU's {name}. Use --gpu real.")
+        raise AttributeError(f"the virtual GPU doesn't know the GPU's {name}.")
 
 
 class _GpuGenerator(torch.Generator):  # type: ignore[misc]  # (torch has no types here)

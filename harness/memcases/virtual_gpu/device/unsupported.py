@@ -6,14 +6,12 @@ Adapters use this for libraries that may be imported before torch is, so it does
 from __future__ import annotations
 
 import functools
-from types import ModuleType
 from typing import Any, Callable, NoReturn
 
 from memcases.errors import Unmodelled
-from memcases.patching import cuda, patches
+from memcases.patching import cuda
 from memcases.profiler import call_sites
 
-OWN_KERNELS = "It launches CUDA kernels of its own. Turn it off, or use --gpu real."
 NEEDS_HOST_CODE = (
     "That takes its own host code, which runs only on a CUDA build of torch with the wheel nvidia-cuda-runtime beside "
     "it, as from --with torch."
@@ -42,15 +40,6 @@ def refusal(assume: _Assume, what: str, advice: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def refuse_launchers(assume: _Assume, module: ModuleType, *launchers: str) -> None:
-    """Make a module's functions, or `Class.method`s, stop the run: they reach CUDA without the dispatcher."""
-    for path in launchers:
-        *owners, name = path.split(".")
-        owner = functools.reduce(getattr, owners, module)
-        if hasattr(owner, name):
-            patches.replace(owner, name, refusal(assume, module.__name__.partition(".")[0], OWN_KERNELS))
-
-
 def missing_hooks(module: Any, *paths: str) -> list[str]:
     """Return the attributes that a module lacks. The last part of a path may give alternatives: `Class.new|old`."""
 
@@ -64,7 +53,7 @@ def missing_hooks(module: Any, *paths: str) -> list[str]:
 
 def moved_hooks(assume: _Assume, library: str, missing: list[str], advice: str) -> Callable[..., NoReturn]:
     """Return a function that stops the run, for a version of a library that lacks the attributes that we patch."""
-    return refusal(assume, f"{library}, which has no {' or '.join(missing)}", f"{advice}, or use --gpu real.")
+    return refusal(assume, f"{library}, which has no {' or '.join(missing)}", f"{advice}.")
 
 
 def refuse_unmodelled(torch: Any, assume: _Assume) -> None:
@@ -72,6 +61,6 @@ def refuse_unmodelled(torch: Any, assume: _Assume) -> None:
     refuse_sharing = refusal(
         assume,
         "sharing a CUDA tensor between processes",
-        "Send tensor.cpu(), or make the tensor in the process that uses it, or use --gpu real.",
+        "Send tensor.cpu(), or make the tensor in the process that uses it.",
     )
     cuda.replace_sharing(torch, refuse_sharing)

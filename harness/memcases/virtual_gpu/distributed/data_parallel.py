@@ -35,7 +35,7 @@ def connect_gpus(gpu: VirtualGpu) -> None:
         internals.replace_transfer(name, getattr(transfers, name))
     internals.replace_transfer("nccl_reduce", transfers.reduce)
     for name in _UNMODELLED_COLLECTIVES:
-        advice = "Use torch.cuda.comm, or --gpu real."
+        advice = "Use torch.cuda.comm."
         internals.replace_transfer(f"nccl_{name}", refusal(gpu.devices.assume, f"torch.cuda.nccl.{name}", advice))
     _mark_replicas_gradients(gpu.devices)
 

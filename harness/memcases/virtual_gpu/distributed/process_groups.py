@@ -132,7 +132,7 @@ class _Groups:
     def _take_over(self) -> None:
         devices, self._has_kernels = self._rank.gpu.devices, True
         devices.backend.claim_collectives()
-        c10d_ops.replace_collectives(self._carry_out, lambda op: refusal(devices.assume, op, "Use --gpu real."))
+        c10d_ops.replace_collectives(self._carry_out, lambda op: refusal(devices.assume, op, "Use another collective."))
 
     def _carry_out(self, address: int, call: CollectiveCall, device: Any, gpu: int | None) -> Any:
         group = self._groups.get(address)

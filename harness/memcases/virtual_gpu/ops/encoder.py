@@ -28,6 +28,18 @@ def _encode(gpu: VirtualGpu, *arguments: Any) -> Any:
     return _run_cpu_kernel("aten::_transformer_encoder_layer_fwd", *arguments)
 
 
+@kernel("aten::_nested_tensor_from_mask.default")
+def _drop_padding(gpu: VirtualGpu, padded: Any, mask: Any, *others: Any) -> Any:
+    """Nest the rows that a mask keeps, as native/nested/NestedTensorMath.cpp does. An unknown mask keeps them all."""
+    if gpu.values.known(mask) and not gpu.values.is_made_up(mask):
+        return _run_cpu_kernel("aten::_nested_tensor_from_mask", padded, mask, *others)
+    if gpu.placeholders.refuses:
+        gpu.placeholders.stop_for_data("a nested tensor", mask)
+    rows, longest, width = padded.shape
+    sizes = [[gpu.placeholders.upper_bound("A padding mask", longest), width]] * rows
+    return torch._nested_from_padded(padded, torch.tensor(sizes, device="cpu"), False)
+
+
 @kernel("aten::_native_multi_head_attention.default")
 def _attend(gpu: VirtualGpu, source: Any, key: Any, value: Any, *others: Any) -> Any:
     """Run multi-head attention. Unmasked self-attention that needs no weights uses a fused kernel if one fits."""
