@@ -35,8 +35,6 @@ from memcases.runner.runner import exit_code, expect, run_launches
 from memcases.sizes import parse_size
 from memcases.targets.catalog import CaseFolder, Target, bundled_cases, find_target, symptom_index
 
-_SEE_ADVISE = "For the required memory, the GPUs that fit and what to change, put `memcases advise` in place of `run`."
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser)
@@ -143,7 +141,7 @@ def _run(target: Target, options: Options, launches: list[Launch], arguments: ar
     if conclusion := run_summary.conclude(runs, every_assumption=is_case or arguments.assumptions):
         report(conclusion + "\n")
     if len(runs) == 1 and runs[0].oom:
-        report(_SEE_ADVISE + "\n")
+        report(run_summary.SEE_ADVISE + "\n")
     if not target.as_case() and (link := _link_to_a_case(runs)):
         report(link + "\n")
     folder = results_folder(target, options)

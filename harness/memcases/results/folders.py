@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from memcases.errors import BadInput
+from memcases.results.advice import Advice
 from memcases.results.bisection import Bisection
 from memcases.results.fit import Fit
 from memcases.results.outputs import Outputs
 from memcases.results.run import Run
 from memcases.results.store import FILE_NAME, load_document, load_result
 
-_FILES = (FILE_NAME, "bisect.json", "fit.json")
+_FILES = (FILE_NAME, "bisect.json", "fit.json", "advise.json")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class FolderContents:
     runs: list[Run]
     bisection: Bisection | None
     fit: Fit | None
+    advice: Advice | None
     notebook: Path | None
 
 
@@ -42,14 +44,15 @@ def gather(places: Sequence[Path]) -> list[FolderContents]:
 
 
 def _read(folder: Path) -> FolderContents:
-    runs, bisected, fitted = (folder / name for name in _FILES)
+    runs, bisected, fitted, advised = (folder / name for name in _FILES)
     result = load_result(runs) if runs.exists() else None
     bisection = load_document(Bisection, bisected) if bisected.exists() else None
     fit = load_document(Fit, fitted) if fitted.exists() else None
-    target = next(found.target for found in (result, bisection, fit) if found)
+    advice = load_document(Advice, advised) if advised.exists() else None
+    target = next(found.target for found in (result, bisection, fit, advice) if found)
     # Where a notebook's usual name was taken, ours has a number.
     ours = [name for name in reversed(Outputs(folder).names()) if name.endswith(".ipynb") and "/" not in name]
     present = {file.name: file for file in folder.glob("*.ipynb")}
     names = (*ours, f"{target}.executed.ipynb", f"{target}.ipynb")
     notebook = next((present[name] for name in names if name in present), None)
-    return FolderContents(target, result.runs if result else [], bisection, fit, notebook)
+    return FolderContents(target, result.runs if result else [], bisection, fit, advice, notebook)

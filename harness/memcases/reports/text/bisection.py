@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import textwrap
-
 from memcases.protocol.metrics import Metric
 from memcases.reports.text import comparison, markdown
+from memcases.reports.text.blocks import Answer, Block, Code, Group, Table, plain
 from memcases.reports.text.run_summary import flagged, warned
-from memcases.reports.text.tables import Rows, aligned
+from memcases.reports.text.tables import Rows
 from memcases.results.bisection import OUTCOME, Bisection, ReleaseChange, TriedRelease
 from memcases.results.run import Gpu
 from memcases.sizes import format_size
@@ -21,13 +20,19 @@ _CAUSES = {
 
 
 def as_text(found: Bisection) -> str:
-    parts = [_subject(found), aligned(rows(found)), "\n".join(_skips(found)), "\n".join(_conditions(found))]
+    return plain(bisection_report(found))
+
+
+def bisection_report(found: Bisection) -> Group:
+    parts: list[Block] = [_subject(found), Table(rows(found)), Group(_skips(found)), Group(_conditions(found))]
     for change in found.changes:
-        lines = [*_details(found, change), "To reproduce each side:", *(f"  {c}" for c in change.commands.values())]
-        parts.append(headline(found, change) + "\n" + textwrap.indent("\n".join(lines), "  "))
-        parts.append(textwrap.indent(_compared(found, change), "  "))
-        parts.append(f"  To go on to the commit:\n    {change.to_commit}" if change.to_commit else "")
-    return "\n\n".join(filter(None, [*parts, "" if found.changes else no_change(found)]))
+        commands = Group([Code(each) for each in change.commands.values()], "To reproduce each side:", indent=2)
+        answer = Answer(headline(found, change), "bad" if change.direction == "up" else "good")
+        parts.append(Group([*_details(found, change), commands], answer, indent=2))
+        parts.append(Group([_compared(found, change)], indent=2))
+        if change.to_commit:
+            parts.append(Group([Group([Code(change.to_commit)], "To go on to the commit:", indent=2)], indent=2))
+    return Group([*parts, "" if found.changes else Answer(no_change(found))], is_spaced=True)
 
 
 def as_markdown(found: Bisection) -> str:
@@ -36,7 +41,7 @@ def as_markdown(found: Bisection) -> str:
         commands = f"# {change.before}\n{change.commands['before']}\n# {change.after}\n{change.commands['after']}"
         parts += [f"### {markdown.escape(headline(found, change))}", *map(markdown.escape, _details(found, change))]
         parts += ["To reproduce each side:", markdown.code(commands, "sh")]
-        parts += [markdown.code(compared, "text")] if (compared := _compared(found, change)) else []
+        parts += [markdown.code(compared, "text")] if (compared := plain(_compared(found, change))) else []
     machine = [f"Measured on {'; '.join(found.hardware.values())}."] if found.hardware else []
     remarks = [*_skips(found), *_conditions(found), *machine]
     parts += ["### Measurements", markdown.escape(_subject(found)), markdown.table(rows(found))]
@@ -116,14 +121,14 @@ def one_line(words: str | None) -> str:
     return "".join(character if character.isprintable() else " " for character in words or "")
 
 
-def _compared(found: Bisection, change: ReleaseChange) -> str:
+def _compared(found: Bisection, change: ReleaseChange) -> Block:
     if not (sides := change.comparison):
         return ""
     metric = Metric.parse(found.metric)
     on_host = metric is not None and metric.card is None
     verdict = "" if on_host else comparison.most_moved(sides, rising=change.direction == "up")
     lead = f"A is {sides.runs[0].name}, and B is {sides.runs[1].name}."
-    return "\n\n".join(filter(None, [lead, *map(aligned, comparison.tables(sides)), "\n".join(sides.notes), verdict]))
+    return Group([lead, *map(Table, comparison.tables(sides)), Group(sides.notes), verdict], is_spaced=True)
 
 
 def _subject(found: Bisection) -> str:

@@ -1,4 +1,4 @@
-"""The report of `memcases compare`: two runs side by side, as text and as the tables of a page."""
+"""The report of `memcases compare`: two runs side by side."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from memcases.protocol.metrics import Metric
 from memcases.reports.text import run_summary
-from memcases.reports.text.tables import Rows, aligned
+from memcases.reports.text.blocks import Answer, Block, Group, Table, Text, plain
+from memcases.reports.text.tables import Rows
 from memcases.reports.text.verdict import VERDICTS
 from memcases.results.comparison import Comparison, MovedLine, Side
 from memcases.sizes import format_size
@@ -21,9 +22,20 @@ _ON_HOST = {"peak": "host peak", "retained": "host retained"}
 
 
 def as_text(found: Comparison) -> str:
-    sides = "\n".join(f"{letter}: {describe(side)}" for letter, side in zip("AB", found.runs, strict=True))
-    parts = [sides, headline(found), *(aligned(rows) for rows in tables(found)), "\n".join(remarks(found))]
-    return "\n\n".join(filter(None, parts))
+    return plain(comparison_report(found))
+
+
+def comparison_report(found: Comparison, most_lines: int = _MOST_LINES) -> Group:
+    sides = [
+        Text(f"{letter}: {describe(side)}", tone="neutral" if _is_whole(side) else "doubt")
+        for letter, side in zip("AB", found.runs, strict=True)
+    ]
+    parts: list[Block] = [Group(sides), Answer(headline(found)), *map(Table, tables(found, most_lines))]
+    return Group([*parts, Group(remarks(found))], is_spaced=True)
+
+
+def _is_whole(side: Side) -> bool:
+    return not side.warnings and side.outcome == "completed" and side.verdict in ("fits", None)
 
 
 def describe(side: Side) -> str:

@@ -1,13 +1,12 @@
-"""The text report of `memcases fit`: a search for the largest value that fits, or for the fewest GPUs."""
+"""The report of `memcases fit`: a search for the largest value that fits, or for the fewest GPUs."""
 
 from __future__ import annotations
 
-import textwrap
-
 from memcases.protocol.metrics import Metric
 from memcases.reports.text import oom_explanation
+from memcases.reports.text.blocks import Answer, Block, Bullets, Code, Group, Table, Tone, plain
 from memcases.reports.text.run_summary import flagged, warned
-from memcases.reports.text.tables import Rows, aligned, spans
+from memcases.reports.text.tables import Rows, spans
 from memcases.reports.text.verdict import how_to_settle
 from memcases.results.fit import Fit, TriedValue
 from memcases.sizes import format_size
@@ -16,13 +15,21 @@ _UNKNOWN = {"error": "unknown: failed", "timeout": "unknown: timed out"}
 
 
 def describe_fit(fit: Fit) -> str:
+    return plain(fit_report(fit))
+
+
+def fit_report(fit: Fit) -> Group:
     gpus = f"{fit.gpu.kind} {fit.gpu.card}" if fit.fewest_cards else fit.gpu
-    parts = [f"{fit.variant} [{fit.stack}; {gpus}]\n{aligned(probe_rows(fit), '  ')}", _failure(fit), _worst_rank(fit)]
-    if fit.assumptions:
-        lead = "The GPU figures are virtual, and assume:" if fit.gpu.kind == "virtual" else "These figures assume:"
-        parts.append("\n".join([lead, *(f"  - {statement}" for statement in fit.assumptions.values())]))
-    caveat = _caveat_on_gpus(fit) if fit.fewest_cards else _caveat(fit)
-    return "\n\n".join(filter(None, [*parts, "\n".join(filter(None, [finding(fit), caveat]))]))
+    lead = "The GPU figures are virtual, and assume:" if fit.gpu.kind == "virtual" else "These figures assume:"
+    tone: Tone = "doubt" if fit.warnings or not fit.settled else "bad" if fit.fits is None else "good"
+    parts: list[Block] = [
+        Group([Table(probe_rows(fit))], f"{fit.variant} [{fit.stack}; {gpus}]", indent=2),
+        _failure(fit),
+        _worst_rank(fit),
+        Bullets(lead, list(fit.assumptions.values()), is_folded=True),
+        Group([Answer(finding(fit), tone), _caveat_on_gpus(fit) if fit.fewest_cards else _caveat(fit)]),
+    ]
+    return Group(parts, is_spaced=True)
 
 
 def answer(tried: TriedValue) -> str:
@@ -126,25 +133,23 @@ def _caveat_on_gpus(fit: Fit) -> str:
     return "\n".join(lines)
 
 
-def _worst_rank(fit: Fit) -> str:
+def _worst_rank(fit: Fit) -> Block:
     said = next((tried.worst_rank for tried in fit.probes if tried.value == fit.fits), "")
-    return f"At {fit.parameter}={fit.fits}:\n{textwrap.indent(said, '  ')}" if said else ""
+    return Group([said], f"At {fit.parameter}={fit.fits}:", indent=2) if said else ""
 
 
-def _failure(fit: Fit) -> str:
-    lines = [
-        f"{fit.parameter}={tried.value}: {tried.error}"
+def _failure(fit: Fit) -> Group:
+    parts: list[Block] = [
+        Code(f"{fit.parameter}={tried.value}: {tried.error}")
         for tried in fit.probes
         if tried.error and (tried.fits is None or tried.value == fit.fails)
     ]
     failed = (tried for tried in fit.probes if tried.reason and tried.value == fit.fails)
-    lines += [f"At {fit.parameter}={tried.value}, {tried.reason}" for tried in failed]
+    parts += [f"At {fit.parameter}={tried.value}, {tried.reason}" for tried in failed]
     if fit.oom:
-        lines += [
-            f"At {fit.parameter}={fit.fails}:",
-            textwrap.indent(oom_explanation.explain(fit.oom, fit.gpu.kind), "  "),
-        ]
-    return "\n".join(lines)
+        explained = oom_explanation.explanation(fit.oom, fit.gpu.kind)
+        parts.append(Group([explained], f"At {fit.parameter}={fit.fails}:", indent=2))
+    return Group(parts)
 
 
 def _caveat(fit: Fit) -> str:

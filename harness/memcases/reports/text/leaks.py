@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from memcases.reports.text.blocks import Labelled, plain
 from memcases.results.growth import Growth
 from memcases.sizes import format_size
 
@@ -32,8 +33,12 @@ def details(growth: Growth) -> list[str]:
 
 
 def describe(growth: Growth, kind: str) -> str:
-    lines = [f"{_rate(growth, kind)}, judged from {growth.steps:,}.{_end(growth)}", *details(growth)]
-    return "\n".join(f"{'' if at else 'Growth':9}{line}" for at, line in enumerate(lines))
+    return plain(leak_report(growth, kind))
+
+
+def leak_report(growth: Growth, kind: str) -> Labelled:
+    rate = f"{_rate(growth, kind)}, judged from {growth.steps:,}.{_end(growth)}"
+    return Labelled([("Growth", [rate, *details(growth)])])
 
 
 def behind_oom(growth: Growth, kind: str) -> list[str]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from memcases.protocol.roles import ACTIVATIONS
+from memcases.reports.text.blocks import Block, Code, Labelled, Table, plain
 from memcases.reports.text.leaks import behind_oom
-from memcases.reports.text.tables import aligned
 from memcases.results.layout import BlockInfo, Layout, Line, Origin
 from memcases.results.run import Holder, Oom
 from memcases.sizes import format_size
@@ -21,24 +21,31 @@ _OP_NAMES = {"empty": "a new tensor or copy", "copy": "a copy"}
 
 
 def explain(oom: Oom, kind: str) -> str:
+    return plain(explanation(oom, kind))
+
+
+def explanation(oom: Oom, kind: str) -> Labelled:
     """Return the full explanation, in labelled sections. `kind` is "virtual" or "real"."""
     gpu = f"{kind} GPU {oom.device}"
-    sections = [
+    sections: list[tuple[str, Sequence[Block]]] = [
         ("Leak", behind_oom(oom.leak, kind) if oom.leak else []),
-        ("Asked", [f"{format_size(oom.requested)} of {gpu}{asker(oom.origin)}", *code_lines(oom.origin)]),
+        (
+            "Asked",
+            [f"{format_size(oom.requested)} of {gpu}{asker(oom.origin)}", Code("\n".join(code_lines(oom.origin)))],
+        ),
         ("In", [oom.process] if oom.process else []),
         ("Held", [f"{format_size(oom.allocated)} allocated: {held(oom.layout)}"]),
-        ("Largest", largest(oom.layout).splitlines()),
+        ("Largest", [largest_table(oom.layout)]),
         ("Holes", [holes(oom.layout, oom.reserved - oom.allocated)]),
         ("Free", [f"{format_size(oom.free)} outside the {format_size(oom.reserved)} that torch had reserved"]),
         ("Others", list(map(_other_process, oom.others))),
-        ("Cause", _after_leak(oom) if oom.leak else _cause(oom)),
+        ("Cause", ["\n".join(_after_leak(oom) if oom.leak else _cause(oom))]),
     ]
-    return labelled(sections)
+    return Labelled(sections)
 
 
 def labelled(sections: Sequence[tuple[str, Sequence[str]]]) -> str:
-    return "\n".join(f"{'' if at else label:9}{line}" for label, lines in sections for at, line in enumerate(lines))
+    return plain(Labelled(sections))
 
 
 def in_brief(oom: Oom, kind: str) -> str:
@@ -68,8 +75,12 @@ def held_columns(layouts: Sequence[Layout]) -> dict[str, list[int]]:
 
 
 def largest(layout: Layout) -> str:
+    return plain(largest_table(layout))
+
+
+def largest_table(layout: Layout) -> Table:
     rows = [(format_size(block.size), tensor(block), _op_and_line(block)) for block in layout.largest[:_LARGEST_SHOWN]]
-    return aligned([("", "", ""), *rows]).lstrip("\n") if rows else ""
+    return Table([("", "", ""), *rows])
 
 
 def block_in_brief(block: BlockInfo) -> str:

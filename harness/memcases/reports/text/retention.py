@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from memcases.protocol.metrics import Metric
-from memcases.reports.text.tables import Rows, aligned
+from memcases.reports.text.blocks import Answer, Block, Code, Group, Table, plain
+from memcases.reports.text.tables import Rows
 from memcases.results.retention import HOST_PARTS, Cycle
 from memcases.results.run import Run
 from memcases.sizes import format_size
@@ -26,13 +27,17 @@ _CYCLES_SHOWN = 3
 
 def describe(run: Run) -> str:
     """Describe every phase whose retained memory was split by cause. The text is empty if there is none."""
-    return "\n\n".join(_describe_phase(run, phase) for phase in run.retention)
+    return plain(retention_report(run))
 
 
-def _describe_phase(run: Run, phase: str) -> str:
+def retention_report(run: Run) -> Group:
+    return Group([_phase_report(run, phase) for phase in run.retention], is_spaced=True)
+
+
+def _phase_report(run: Run, phase: str) -> Group:
     found = run.retention[phase]
-    lines = [f"What {phase!r} retains is {_MEANINGS[found.verdict]}.", aligned(part_rows(run, phase), "  ")]
-    return "\n".join([*lines, *(line for cycle in found.cycles[:_CYCLES_SHOWN] for line in _cycle_lines(cycle))])
+    parts: list[Block] = [Table(part_rows(run, phase)), *map(_cycle, found.cycles[:_CYCLES_SHOWN])]
+    return Group(parts, Answer(f"What {phase!r} retains is {_MEANINGS[found.verdict]}."), indent=2)
 
 
 def part_rows(run: Run, phase: str) -> Rows:
@@ -52,10 +57,11 @@ def part_rows(run: Run, phase: str) -> Rows:
     return rows
 
 
-def _cycle_lines(cycle: Cycle) -> list[str]:
+def _cycle(cycle: Cycle) -> Code:
     holder = f"{cycle.count} x {cycle.holder}" if cycle.count > 1 else cycle.holder
-    return [
-        f"  {format_size(cycle.size)} held by {holder}" + (f" ({cycle.defined_at})" if cycle.defined_at else ""),
-        f"    reaches itself by     {cycle.loop}",
-        f"    reaches the bytes by  {cycle.path}",
+    lines = [
+        f"{format_size(cycle.size)} held by {holder}" + (f" ({cycle.defined_at})" if cycle.defined_at else ""),
+        f"  reaches itself by     {cycle.loop}",
+        f"  reaches the bytes by  {cycle.path}",
     ]
+    return Code("\n".join(lines))

@@ -1,26 +1,28 @@
-"""The text report of `memcases run`: each run's verdict, tables and warnings.
+"""The report of `memcases run`: each run's verdict, tables and warnings.
 
-`describe_run` writes one run, and `conclude` the summary after the last. The site and the Markdown report reuse the
+`run_report` describes one run, and `conclude` writes the summary after the last. The Markdown report reuses the
 `*_rows` tables. ranks.py has the tables of a distributed run.
 """
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Mapping, Sequence
 
-from memcases.analysis.verdict import is_cut_short
+from memcases.analysis.verdict import is_cut_short, leaks_of
 from memcases.protocol.metrics import Metric, place_name
 from memcases.reports.text import files, leaks, oom_explanation, ranks, retention, worst_rank
 from memcases.reports.text.assumptions import MOST_SHOWN, could_move_verdict
+from memcases.reports.text.blocks import Answer, Blank, Block, Bullets, Code, Group, Labelled, Table, Text, Tone, plain
 from memcases.reports.text.live_ranks import live_ranks
-from memcases.reports.text.tables import Rows, aligned
+from memcases.reports.text.tables import Rows
 from memcases.reports.text.verdict import verdict_line
 from memcases.results.run import Process, Run, RunWarning
 from memcases.results.value_lookup import look_up
 from memcases.sizes import format_size
 
 OUTCOMES = {"completed": "completed", "oom": "out of memory", "error": "failed", "timeout": "timed out"}
+SEE_ADVISE = "For the required memory, the GPUs that fit and what to change, put `memcases advise` in place of `run`."
+_TONES: dict[str, Tone] = {"fits": "good", "does-not-fit": "bad", "oom": "bad", "completed": "neutral"}
 _MOST_PHASES = 200
 _MOST_PROCESSES = 40
 
@@ -28,34 +30,48 @@ _MOST_PROCESSES = 40
 def describe_run(
     run: Run, *, in_full: bool = True, figures: bool = True, is_case: bool = False, settling_command: str = ""
 ) -> str:
+    report = run_report(run, in_full=in_full, figures=figures, is_case=is_case, settling_command=settling_command)
+    return plain(report).rstrip()
+
+
+def run_report(
+    run: Run, *, in_full: bool = True, figures: bool = True, is_case: bool = False, settling_command: str = ""
+) -> Group:
     """Return one run's report. `in_full` explains an OOM at length, and `figures` adds the tables of measurements.
 
     It begins with the verdict. A case, which its expectations judge, and a run without a verdict have a heading.
     """
-    first = "" if is_case else verdict_line(run, settling_command)
-    parts = _below_verdict(run, first) if first else [run.summary, run.error or ""]
+    first, kind = "" if is_case else verdict_line(run, settling_command), run.gpu.kind
+    parts: list[Block] = _below_verdict(run, first) if first else [run.summary, Code(run.error or "")]
     if run.oom and in_full:
-        parts += [f"torch: {run.oom.message}", "\n" + oom_explanation.explain(run.oom, run.gpu.kind) + "\n"]
+        parts += [Code(f"torch: {run.oom.message}"), Blank(), oom_explanation.explanation(run.oom, kind), Blank()]
     elif run.oom:
-        parts.append(oom_explanation.in_brief(run.oom, run.gpu.kind))
+        parts.append(oom_explanation.in_brief(run.oom, kind))
     elif run.caught_oom and in_full:
-        parts += ["The first OOM that was caught:", "\n" + oom_explanation.explain(run.caught_oom, run.gpu.kind) + "\n"]
-    if in_full:
-        shown = (each for each in (run.growth, *run.other_growth) if each and not (run.oom and each == run.oom.leak))
-        parts += [leaks.describe(each, run.gpu.kind) + "\n" for each in shown]
+        parts += ["The first OOM that was caught:", Blank(), oom_explanation.explanation(run.caught_oom, kind), Blank()]
+    for growth in leaks_of(run) if in_full else ():
+        if not (run.oom and growth == run.oom.leak):
+            parts += [leaks.leak_report(growth, kind), Blank()]
     if worst := worst_rank.describe(run):
-        parts.append(worst + "\n")
+        parts += [worst, Blank()]
     if figures and run.metrics:
         parts += _captioned_tables(run, is_case)
     if run.retention and (figures or any(found.verdict != "not a leak" for found in run.retention.values())):
-        parts.append(retention.describe(run) + "\n")
+        parts += [retention.retention_report(run), Blank()]
     parts.append(files.describe(run))
-    parts += [f"{'holds' if verdict.holds else 'FAILS'}  {verdict.sentence}" for verdict in run.expectations]
+    parts.append(Labelled([("holds" if each.holds else "FAILS", [each.sentence]) for each in run.expectations], 7))
     parts += [f"Not judged: {run.not_judged}."] if run.not_judged else []
-    return ((first or heading(run)) + "\n" + textwrap.indent("\n".join(filter(None, parts)), "  ")).rstrip()
+    return Group(parts, Answer(first or heading(run), tone(run)), indent=2)
 
 
-def _below_verdict(run: Run, verdict: str) -> list[str]:
+def tone(run: Run) -> Tone:
+    """Return whether a run's ending is good news. Without a verdict, any warning is a reason for doubt."""
+    if not run.verdict and run.warnings and run.outcome == "completed":
+        return "doubt"
+    return _TONES.get(run.verdict or run.outcome, "doubt")
+
+
+def _below_verdict(run: Run, verdict: str) -> list[Block]:
     """Return the environment, and whatever the verdict's line leaves out of the error and the warnings."""
 
     def is_said(text: str) -> bool:
@@ -64,14 +80,14 @@ def _below_verdict(run: Run, verdict: str) -> list[str]:
     named = [warning for warning in run.warnings if is_said(warning.sentence)]
     return [
         flagged(f"Run in {run.stack} for {run.seconds:.1f} s", named) + ".",
-        *(_in_full(warning) for warning in run.warnings if warning not in named),
-        run.error if run.error and not is_said(run.error) else "",
+        *(Text(_in_full(warning), tone="doubt") for warning in run.warnings if warning not in named),
+        Code(run.error if run.error and not is_said(run.error) else ""),
     ]
 
 
-def _captioned_tables(run: Run, is_case: bool) -> list[str]:
+def _captioned_tables(run: Run, is_case: bool) -> list[Block]:
     """Return the tables of measurements, under a caption if they aren't those of the whole job."""
-    tables = [aligned(rows) + "\n" for rows in figure_tables(run)]
+    tables: list[Block] = [part for rows in figure_tables(run) for part in (Table(rows), Blank())]
     if run.outcome != "completed":
         # With one process, one phase and one GPU, they would add nothing to what is said above.
         has_parts = is_case or run.phases or len(run.processes) > 1 or run.gpu.count > 1
@@ -219,14 +235,18 @@ def assumptions_lead(runs: Sequence[Run]) -> str:
     return "The GPU figures are virtual, and assume:" if virtual else "These figures assume:"
 
 
+def every_assumption_of(runs: Sequence[Run]) -> Bullets:
+    return Bullets(assumptions_lead(runs), assumptions(runs), is_folded=True)
+
+
+def verdict_assumptions(run: Run) -> Bullets:
+    return Bullets("The verdict assumes:", could_move_verdict(run)[:MOST_SHOWN] if run.verdict else [])
+
+
 def conclude(runs: Sequence[Run], every_assumption: bool = True) -> str:
     """Return the table of several runs, and the assumptions: all, or those that could move a lone run's verdict."""
-    parts = [aligned(summary_rows(runs))] if len(runs) > 1 else []
-    assumed = shown = assumptions(runs)
-    lead, rest = assumptions_lead(runs), []
-    if not every_assumption and len(runs) == 1 and runs[0].verdict:
-        shown, lead = could_move_verdict(runs[0])[:MOST_SHOWN], "The verdict assumes:"
-        rest = [f"--assumptions prints all {len(assumed)} assumptions."] if len(assumed) > len(shown) else []
-    if lines := [*([lead] if shown else []), *(f"  - {statement}" for statement in shown), *rest]:
-        parts.append("\n".join(lines))
-    return "\n\n".join(parts)
+    assumed = every_assumption_of(runs)
+    if every_assumption or len(runs) != 1 or not runs[0].verdict:
+        return plain(Group([Table(summary_rows(runs)) if len(runs) > 1 else "", assumed], is_spaced=True))
+    shown, count = verdict_assumptions(runs[0]), len(assumed.items)
+    return plain(Group([shown, f"--assumptions prints all {count} assumptions." if count > len(shown.items) else ""]))
