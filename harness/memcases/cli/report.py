@@ -12,6 +12,7 @@ from memcases.reports.site.pages import site_files
 from memcases.reports.text.terminal import show
 from memcases.results.folders import gather
 from memcases.results.outputs import Outputs
+from memcases.targets.catalog import bundle_root
 
 # The names of a site's files. Where --out also holds results, `Outputs` records their notebooks and snapshots too.
 _SITE_FILE = re.compile(r"[\w.-]+\.(html|css|js)|figure-\d+\.png")
@@ -26,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     out: Path = arguments.out
-    files = site_files(gather(arguments.folders or [Path("results")]))
+    manual = {file.stem: file.read_text(encoding="utf-8") for file in sorted(bundle_root().glob("docs/*.md"))}
+    files = site_files(gather(arguments.folders or [Path("results")]), manual)
     outputs = Outputs(out)
     ours = {name for name in outputs.names() if _SITE_FILE.fullmatch(name) and outputs.is_free(name)}
     if os.path.lexists(out / _NO_JEKYLL):

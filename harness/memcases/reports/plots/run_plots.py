@@ -136,7 +136,7 @@ def blocks(layout: Layout, title: str, requested: int = 0, free: int | None = No
     """Plot a GPU's blocks to one scale: a row for each of the largest segments, and the rest laid end to end."""
     from matplotlib.patches import Patch
 
-    rows = _segment_rows(layout)
+    rows = segment_rows(layout)
     widest = max([requested, free or 0, *(sum(size for size, _ in row) for _, row in rows), 1])
     unit, name = unit_for(widest)
     extra = [("not reserved", free, GREY)] if free is not None else []
@@ -169,7 +169,8 @@ def blocks(layout: Layout, title: str, requested: int = 0, free: int | None = No
     return figure
 
 
-def _segment_rows(layout: Layout) -> list[tuple[str, list[tuple[int, str]]]]:
+def segment_rows(layout: Layout) -> list[tuple[str, list[tuple[int, str]]]]:
+    """Return a label and the blocks for each of the largest segments, and for the rest laid end to end."""
     segments = sorted(layout.segments, key=lambda segment: (segment.count > 1, -segment.size))
     if not segments:
         return []

@@ -8,14 +8,17 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from memcases.reports.site import timelines
+from memcases.reports.site import bars, timelines
+from memcases.reports.site.names import glossary
 from memcases.reports.site.pages import page_templates
-from memcases.reports.text import comparison
+from memcases.reports.site.prose import Prose
+from memcases.reports.text import comparison, run_summary
 from memcases.results.comparison import Comparison
 from memcases.results.run import Run
 
 # Every such page begins with this, which marks a file as safe to overwrite.
 BEGINNING = b"<!doctype html>\n<!-- memcases compare -->"
+_MOST_LINES = 50
 
 
 def comparison_page(found: Comparison, runs: Sequence[Run]) -> str:
@@ -24,5 +27,14 @@ def comparison_page(found: Comparison, runs: Sequence[Run]) -> str:
     policy = f"default-src 'none'; script-src {digests}; style-src 'unsafe-inline'; img-src data: blob:"
     template = page_templates().get_template("comparison.html")
     inline = [Markup(script.decode()) for script in scripts]
-    page = template.render(found=found, runs=runs, comparison=comparison, policy=policy, scripts=inline, code_styles="")
+    page = template.render(
+        found=found,
+        report=comparison.comparison_report(found, _MOST_LINES),
+        chart=bars.peaks_compared(runs, ["A", "B"]),
+        plots=timelines.explorable(runs, ["A", "B"]),
+        assumptions=run_summary.every_assumption_of(runs),
+        prose=Prose(glossary=glossary(runs)),
+        policy=policy,
+        scripts=inline,
+    )
     return page.encode(errors="replace").decode()

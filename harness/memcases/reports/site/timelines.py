@@ -1,7 +1,8 @@
 """Interactive memory timelines, for one run or for two on the same axes. plotly.js draws them in the browser.
 
-`explorable` returns HTML that carries each plot as JSON, which templates/timelines.js hands to plotly. A page needs
-`POLICY` as its Content-Security-Policy, `SCRIPTS` in its head, and the files of `script_files()` beside it.
+`explorable` returns HTML that carries each plot as JSON, which templates/timelines.js hands to plotly. The legend and
+the chosen point's description are plain HTML, so that a finger and a keyboard reach them. A page needs `POLICY` as its
+Content-Security-Policy, `SCRIPTS` in its head, and the files of `script_files()` beside it.
 """
 
 from __future__ import annotations
@@ -9,8 +10,7 @@ from __future__ import annotations
 import bisect
 import html
 import json
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -31,8 +31,17 @@ POLICY = (
 SCRIPTS = Markup('<script defer src="plotly.min.js"></script>\n<script defer src="timelines.js"></script>')
 
 # For each run: its allocated memory, and its reserved memory.
-_COLOURS = [(run_plots.BLUE, "rgba(86, 180, 233, 0.3)"), ("#E69F00", "rgba(230, 159, 0, 0.18)")]
-_WIDEST_LINE = 72
+_COLOURS = [("#2A8FD0", "rgba(86, 180, 233, 0.3)"), ("#D98C00", "rgba(230, 159, 0, 0.18)")]
+_GREY = "#888888"
+_FIGURE = Markup(
+    '<figure class="timeline"><figcaption>{title}</figcaption><div class="keys">{keys}</div>'
+    '<div data-figure="{figure}" data-peak="{peak}" tabindex="0" role="application" '
+    'aria-label="{title}. The arrow keys step through its points."></div>'
+    '<div class="moves"><button value="peak">Peak</button><button value="in">Zoom in</button>'
+    '<button value="out">Whole run</button><small>Point, tap or use the arrow keys to read.</small></div>'
+    "<output>{reading}</output></figure>"
+)
+_KEY = Markup('<button aria-pressed="true"><i style="background: {}"></i>{}</button>')
 
 _Json = dict[str, Any]
 
@@ -52,45 +61,54 @@ def explorable(runs: Sequence[Run], labels: Sequence[str] = ()) -> Markup:
     for device in sorted({device for each in panels for device in each}):
         drawn = [(*entry, each[device]) for entry, each in zip(named, panels, strict=True) if device in each]
         title = "; ".join(dict.fromkeys(panel.title for *_, panel in drawn))
-        parts.append(_plot(title, _gpu_figure(drawn)))
+        parts.append(_plot(title, *_gpu_figure(drawn)))
     if any(len(each) < len(run_plots.used_gpus(run)) for run, each in zip(runs, panels, strict=True)):
         parts.append(Markup('<p class="note">Of the GPUs that ran, these are the highest that differ.</p>'))
     shared = [f"{label}{run.assumptions['shared-card']}" for run, label, _ in named if "shared-card" in run.assumptions]
     parts += map(Markup('<p class="note">{}</p>').format, shared)
     if sampled := [entry for entry in named if len(entry[0].timeline.get(place_name(None), ())) > 1]:
-        host = _plot("host memory above the baseline, sampled", _host_figure(sampled))
+        host = _plot("host memory above the baseline, sampled", *_host_figure(sampled))
         parts.append(Markup("<details><summary>Host memory</summary>{}</details>").format(host) if parts else host)
     return Markup("\n").join(parts)
 
 
-def _plot(title: str, figure: _Json) -> Markup:
-    template = Markup(
-        '<figure class="timeline"><figcaption>{} <small class="note">Point to read. Drag to zoom, and double-click to '
-        'go back.</small></figcaption><div data-figure="{}"></div></figure>'
+def _plot(title: str, traces: list[_Json], layout: _Json) -> Markup:
+    """Return one plot, which opens on its peak. A trace's `meta` has its name, and its points' descriptions."""
+    keys = [_KEY.format(each.get("fillcolor") or each["line"]["color"], each["meta"]["name"]) for each in traces]
+    readable = (number for number, each in enumerate(traces) if each["meta"]["is_measured"])
+    points = ((number, at) for number in readable for at in range(len(traces[number]["y"])))
+    number, at = max(points, key=lambda point: traces[point[0]]["y"][point[1]])
+    return _FIGURE.format(
+        title=title,
+        keys=Markup().join(keys),
+        figure=json.dumps({"data": traces, "layout": layout}, separators=(",", ":")),
+        peak=json.dumps([number, at]),
+        reading=traces[number]["meta"]["readings"][at],
     )
-    return template.format(title, json.dumps(figure, separators=(",", ":")))
 
 
-def _gpu_figure(drawn: Sequence[tuple[Run, str, tuple[str, str], run_plots.Panel]]) -> _Json:
+def _gpu_figure(drawn: Sequence[tuple[Run, str, tuple[str, str], run_plots.Panel]]) -> tuple[list[_Json], _Json]:
     unit, name = run_plots.unit_for(max(_highest(panel) for *_, panel in drawn))
-    traces, limits = [], {}
+    traces: list[_Json] = []
+    limits = {}
     for run, label, (strong, pale), panel in drawn:
         steps, allocated, reserved = zip(*panel.points, strict=True)
-        fill = {"fill": "tozeroy", "fillcolor": pale, "hoverinfo": "skip"}
+        fill = {"fill": "tozeroy", "fillcolor": pale}
         traces.append(_series(f"{label}reserved", steps, reserved, unit, {"width": 0, "shape": "hv"}) | fill)
         line = {"color": strong, "width": 1.5, "shape": "hv"}
-        traces.append(_series(f"{label}allocated", steps, allocated, unit, line, _hover_texts(run, label, panel)))
+        traces.append(_series(f"{label}allocated", steps, allocated, unit, line, _readings(run, label, panel)))
         if oom := panel.oom:
-            hover = _label([f"{label}Out of memory: {format_size(oom.requested)} refused", *_made_by(oom.origin)])
+            refusal = [f"{label}Out of memory: {format_size(oom.requested)} refused", *_made_by(oom.origin)]
             span, line = [oom.allocated, oom.allocated + oom.requested], {"color": run_plots.RED, "width": 4}
-            traces.append(_series(f"{label}refused", [steps[-1]] * 2, span, unit, line, [hover] * 2))
+            traces.append(_series(f"{label}refused", [steps[-1]] * 2, span, unit, line, [refusal] * 2))
+            traces[-1]["meta"]["is_measured"] = False
         if _highest(panel) > run.gpu.total / 4:
-            limits[run.gpu.total] = f"the {run.gpu.card}"
+            limits[run.gpu.total] = f"the GPU's {format_size(run.gpu.total)}"
     end = max(panel.points[-1][0] for *_, panel in drawn)
     for total, gpu in limits.items():
-        line = {"color": "black", "width": 1, "dash": "dot"}
-        traces.append(_series(gpu, [0, end], [total] * 2, unit, line) | {"hoverinfo": "skip"})
-    return _figure(traces, "allocations on the GPU so far", name, drawn[0][3].starts)
+        line = {"color": _GREY, "width": 1, "dash": "dot"}
+        traces.append(_series(gpu, [0, end], [total] * 2, unit, line))
+    return traces, _layout(traces, "allocations on the GPU so far", name, drawn[0][3].starts)
 
 
 def _highest(panel: run_plots.Panel) -> float:
@@ -98,70 +116,67 @@ def _highest(panel: run_plots.Panel) -> float:
     return max(wanted, *(reserved for _, _, reserved in panel.points))
 
 
-def _host_figure(sampled: Sequence[tuple[Run, str, tuple[str, str]]]) -> _Json:
+def _host_figure(sampled: Sequence[tuple[Run, str, tuple[str, str]]]) -> tuple[list[_Json], _Json]:
     series = [run.timeline[place_name(None)] for run, *_ in sampled]
     unit, name = run_plots.unit_for(max(point[2] for points in series for point in points))
     traces = []
     for (run, label, (strong, _)), points in zip(sampled, series, strict=True):
         times, own, family = zip(*points, strict=True)
         starts = [(phase.start, phase.name) for phase in run.phases]
-        hover = [
-            _label([f"{label}{format_size(rss)} RSS, {time:.2f} s in", *_phase_at(starts, time)])
+        readings = [
+            [f"{label}{format_size(rss)} RSS, {time:.2f} s in", *_phase_at(starts, time)]
             for time, rss in zip(times, own, strict=True)
         ]
-        traces.append(_series(f"{label}RSS", times, own, unit, {"color": strong, "width": 1.5}, hover))
+        traces.append(_series(f"{label}RSS", times, own, unit, {"color": strong, "width": 1.5}, readings))
         if len(run.processes) > 1:
-            hover = [_label([f"{label}{format_size(rss)} with children"]) for rss in family]
+            readings = [[f"{label}{format_size(rss)} with children"] for rss in family]
             line = {"color": strong, "width": 1, "dash": "dash"}
-            traces.append(_series(f"{label}with children", times, family, unit, line, hover))
+            traces.append(_series(f"{label}with children", times, family, unit, line, readings))
     starts = [(phase.start, phase.name) for phase in sampled[0][0].phases]
-    return _figure(traces, "seconds", name, starts)
+    return traces, _layout(traces, "seconds", name, starts)
 
 
 def _series(
-    name: str, across: Sequence[float], sizes: Sequence[float], unit: int, line: _Json, hover: Sequence[str] = ()
+    name: str,
+    across: Sequence[float],
+    sizes: Sequence[float],
+    unit: int,
+    line: _Json,
+    readings: Sequence[Sequence[str]] = (),
 ) -> _Json:
-    heights = [round(size / unit, 5) for size in sizes]
-    trace = {"name": _escape(name), "x": across, "y": heights, "mode": "lines", "line": line}
-    return trace | ({"hovertext": hover, "hoverinfo": "text"} if hover else {})
+    meta = {"name": name, "readings": ["\n".join(lines) for lines in readings], "is_measured": bool(readings)}
+    return {"x": across, "y": [round(size / unit, 5) for size in sizes], "mode": "lines", "line": line, "meta": meta}
 
 
-def _figure(traces: list[_Json], across: str, unit: str, starts: Sequence[tuple[float, str]]) -> _Json:
-    """Return a plotly figure of `traces`, with room above for the phases' names."""
+def _layout(traces: list[_Json], across: str, unit: str, starts: Sequence[tuple[float, str]]) -> _Json:
+    """Return plotly's layout for `traces`, with room above for the phases' names. style.css colours its text."""
     end = max(max(trace["x"]) for trace in traces)
     heights = [height for trace in traces for height in trace["y"]]
     marked = run_plots.wide_phases(starts, end)
-    rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": run_plots.GREY, "width": 0.5}}
-    name = {
-        "yref": "paper",
-        "y": 1,
-        "xanchor": "left",
-        "showarrow": False,
-        "font": {"color": run_plots.GREY, "size": 11},
-    }
-    layout = {
-        "height": 300,
-        "margin": {"l": 55, "r": 10, "t": 30, "b": 40},
-        "xaxis": {"title": {"text": across}, "range": [0, 1.01 * end], "showgrid": False},
-        "yaxis": {"title": {"text": unit}, "range": [min(0, *heights), 1.15 * max(heights) or 1]},
-        "showlegend": True,
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
-        # The nearest point, however far: a peak is then easy to hit.
-        "hovermode": "closest",
-        "hoverdistance": -1,
-        "hoverlabel": {"align": "left", "bgcolor": "white", "font": {"color": "#1c2128", "size": 12}},
+    rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": _GREY, "width": 0.5}}
+    name = {"yref": "paper", "y": 1, "xanchor": "left", "showarrow": False}
+    axis = {"gridcolor": "rgba(136, 136, 136, 0.25)", "zerolinecolor": _GREY}
+    return {
+        "height": 260,
+        "margin": {"l": 50, "r": 12, "t": 8, "b": 40},
+        "paper_bgcolor": "rgba(0, 0, 0, 0)",
+        "plot_bgcolor": "rgba(0, 0, 0, 0)",
+        "xaxis": axis | {"title": {"text": across}, "range": [0, 1.01 * end or 1], "showgrid": False},
+        "yaxis": axis | {"title": {"text": unit}, "range": [min(0, *heights), 1.15 * max(heights) or 1]},
+        "showlegend": False,
+        "hovermode": False,
         "shapes": [rule | {"x0": start, "x1": start} for start, _ in marked],
-        "annotations": [name | {"x": start, "text": _escape(phase)} for start, phase in marked],
+        # plotly reads tags, links among them, in every text that it draws.
+        "annotations": [name | {"x": start, "text": html.escape(phase, quote=False)} for start, phase in marked],
     }
-    return {"data": traces, "layout": layout}
 
 
-def _hover_texts(run: Run, label: str, panel: run_plots.Panel) -> list[str]:
-    """Return each point's hover text. A point that covers many allocations names the one that took memory highest."""
+def _readings(run: Run, label: str, panel: run_plots.Panel) -> list[list[str]]:
+    """Return each point's description. One that covers many allocations names the one that took memory highest."""
     firsts = [int(point[0]) for point in panel.points]
     charted = run.timeline_tensors.get(place_name(panel.device), [])
     behind = {bisect.bisect_right(firsts, number) - 1: (number, each.block) for each in charted for number in each.at}
-    hover = []
+    readings = []
     for at, (first, allocated, reserved) in enumerate(panel.points):
         lines = [f"{label}{format_size(allocated)} allocated, {format_size(reserved)} reserved ({run.gpu.kind})"]
         number, block = behind.get(at, (int(first), None))
@@ -172,8 +187,8 @@ def _hover_texts(run: Run, label: str, panel: run_plots.Panel) -> list[str]:
             lines += _tensor(block, f"allocation {number:,}" + (f", the highest of {count:,}" if count > 1 else ""))
         else:
             lines.append(f"allocation {number:,}, whose tensor wasn't recorded")
-        hover.append(_label([*lines, *_phase_at(panel.starts, number - 1)]))
-    return hover
+        readings.append([*lines, *_phase_at(panel.starts, number - 1)])
+    return readings
 
 
 def _tensor(block: BlockInfo, which: str) -> list[str]:
@@ -190,16 +205,3 @@ def _made_by(origin: Origin) -> list[str]:
 def _phase_at(starts: Sequence[tuple[float, str]], position: float) -> list[str]:
     begun = [name for start, name in starts if start <= position]
     return [f"last phase to begin: {begun[-1]}"] if begun else []
-
-
-def _label(lines: Iterable[str]) -> str:
-    first, *rest = (
-        "<br>".join(map(_escape, textwrap.wrap(line, _WIDEST_LINE, break_on_hyphens=False, max_lines=3)))
-        for line in lines
-    )
-    return "<br>".join([f"<b>{first}</b>", *rest])
-
-
-def _escape(text: str) -> str:
-    """Escape HTML, since plotly reads tags, links among them, in every text that it draws."""
-    return html.escape(text, quote=False)

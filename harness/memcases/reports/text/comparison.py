@@ -60,7 +60,7 @@ def headline(found: Comparison) -> str:
 def most_moved(found: Comparison, *, rising: bool) -> str:
     line = next((line for line in found.lines if (line.change > 0) == rising), None)
     return (
-        f"The line that {'gains' if rising else 'loses'} most is {line.line} ({_signed(line.change)})." if line else ""
+        f"The line that {'gains' if rising else 'loses'} most is {line.line} ({signed(line.change)})." if line else ""
     )
 
 
@@ -144,10 +144,10 @@ def _row(title: str, pair: Sequence[int | None]) -> Sequence[str]:
     cells = ["-" if size is None else format_size(size) for size in pair]
     if before is None or after is None or before == after:
         return (title, *cells, "", "")
-    return (title, *cells, _signed(after - before), f"{(after - before) / before:+.1%}" if before > 0 else "")
+    return (title, *cells, signed(after - before), f"{(after - before) / before:+.1%}" if before > 0 else "")
 
 
-def _signed(change: int) -> str:
+def signed(change: int) -> str:
     return ("+" if change > 0 else "") + format_size(change)
 
 
