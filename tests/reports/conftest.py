@@ -1,13 +1,22 @@
-"""A real browser, kept off the network."""
+"""A real browser, kept off the network, and a site of every kind of result."""
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from selenium import webdriver
 from selenium.webdriver import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
+from memcases.cli.main import main
+
+# In answers/ are the tutorial's run, fit and advise, a leak, and a case of FSDP's two strategies, all from torch 2.0.1.
+# To keep them small, they lack the machine, the versions, the peaks' segments, and all timelines but the leak's.
+RESULTS = [
+    Path(__file__).with_name("answers"),
+    *(Path(__file__).parent / "stored/results" / name for name in ("keep", "own-case")),
+]
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--no-proxy-server", "--window-size=1200,1000"),
@@ -43,15 +52,26 @@ class Browser:
         return (actions or ActionChains(self.driver, duration=0)).move_to_element_with_offset(plot, *place)
 
     def hover(self, plot, x, y):
-        """The lines of the label that appears, joined by spaces."""
-        self.driver.execute_script("Plotly.Fx.unhover(arguments[0])", self.drawn(plot))
         self.pointer_at(plot, x, y).perform()
-        lines = "[...arguments[0].querySelectorAll('.hovertext .line, .hovertext text:not(:has(.line))')]"
-        return self.until(f"return {lines}.map(line => line.textContent).join(' ')", plot)
+        return self.reading(plot)
+
+    def reading(self, plot):
+        """The lines that describe the chosen point, joined by spaces."""
+        return plot.find_element("xpath", "../output").text.replace("\n", " ")
+
+    def button(self, plot, name):
+        return plot.find_element("xpath", f"..//button[.='{name}']")
 
     def complaints(self):
         """Errors since the last call, among them whatever the page's policy refused."""
         return [entry["message"] for entry in self.driver.get_log("browser") if entry["level"] == "SEVERE"]
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    assert main(["report", *map(str, RESULTS), "--out", str(folder)]) == 0
+    return folder
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ class Page(HTMLParser):
         super().__init__()
         self.tags, self.text = [], ""
         self.feed(file.read_text(encoding="utf-8"))
+        self.text = " ".join(self.text.split())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
@@ -58,13 +59,16 @@ def test_the_site_puts_reported_beside_measured_marks_virtual_and_needs_no_netwo
     shutil.copy(Path(__file__).parents[2] / "notebooks" / "starcoder-oom.ipynb", results)
     assert memcases("report").returncode == 0
     pages = {file.name: Page(file) for file in (tmp_path / "site").glob("*.html")}
-    assert set(pages) == {"index.html", "starcoder-oom.html", "starcoder-oom.notebook.html"}
-    assert "oom.reserved28.32 GiB28.32 GiB" in pages["index.html"].text
-    assert all("virtual" in page.text for page in pages.values())
-    assert [tag for tag, _ in pages["starcoder-oom.html"].tags].count("img") == 2
+    own = {name: page.text for name, page in pages.items() if not name.startswith("manual.")}
+    assert set(own) == {"index.html", "starcoder-oom.html", "starcoder-oom.notebook.html"}
+    assert "memory reserved at the OOM 28.32 GiB 28.32 GiB" in own["index.html"]
+    assert all("virtual" in text for text in own.values())
+    assert "The blocks of virtual GPU 0 when it ran out of memory" in own["starcoder-oom.html"]
+    for name in ("starcoder-oom.html", "starcoder-oom.notebook.html"):
+        assert [found for _, found in pages[name].tags if found.get("href", "").startswith("manual.")]
     for tag, attributes in (found for page in pages.values() for found in page.tags):
         address = attributes.get("src") or attributes.get("href", "").partition("#")[0] or "data:"
-        is_outward_link = tag == "a" and address.startswith("https://")
+        is_outward_link = tag == "a" and address.startswith(("https://", "http://"))
         assert address.startswith("data:") or is_outward_link or (tmp_path / "site" / address).is_file()
 
 
@@ -78,7 +82,7 @@ def test_a_page_leads_with_the_verdict_that_a_run_has(memcases, results, tmp_pat
     assert memcases("report").returncode == 0
     line = "Does not fit on 4 virtual V100-32GB GPUs: CUDA ran out of memory"
     for name in ("index", "starcoder-oom"):
-        assert line in Page(tmp_path / "site" / f"{name}.html").text.partition("oom.reserved")[0]
+        assert line in Page(tmp_path / "site" / f"{name}.html").text.partition("reserved at the OOM")[0]
     assert markdown.describe_run(load_result(results).runs[0]).startswith(line)
 
 
@@ -86,7 +90,11 @@ def test_names_messages_and_notebooks_from_users_runs_stay_text(memcases, result
     document = json.loads(STORED.read_text())
     document["target"] = f"../{HOSTILE}"
     document["runs"][0].update(
-        variant=HOSTILE, error=HOSTILE, about={"title": HOSTILE, "source": "javascript:alert(3)"}
+        variant=HOSTILE,
+        error=HOSTILE,
+        about={"title": HOSTILE, "source": "javascript:alert(3)"},
+        summary=f"`{HOSTILE}`",
+        reported={f"records.{HOSTILE}": 1},
     )
     (results / "result.json").write_text(json.dumps(document))
     other = shutil.copytree(results, results.with_name("two"))
@@ -95,12 +103,13 @@ def test_names_messages_and_notebooks_from_users_runs_stay_text(memcases, result
     cells = [{"cell_type": "markdown", "source": HOSTILE}, {"cell_type": "code", "source": HOSTILE, "outputs": outputs}]
     (other / "index.ipynb").write_text(json.dumps({"cells": cells}))
     assert memcases("report").returncode == 0
-    pages = [Page(file) for file in (tmp_path / "site").glob("*.html")]
+    pages = [Page(file) for file in (tmp_path / "site").glob("*.html") if not file.name.startswith("manual.")]
     assert len(pages) == 4
     for page in pages:
         assert "<script>alert(1)</script>" in page.text
         assert not [tag for tag, attributes in page.tags if "onerror" in attributes]
-        assert {found.get("src") for tag, found in page.tags if tag == "script"} <= {"plotly.min.js", "timelines.js"}
+        scripts = {found.get("src") for tag, found in page.tags if tag == "script"}
+        assert scripts <= {"plotly.min.js", "timelines.js", "search.js", "search-index.js"}
         assert not [found for _, found in page.tags if found.get("href", "").startswith("javascript:")]
 
 

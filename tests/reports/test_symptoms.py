@@ -65,8 +65,7 @@ def test_the_site_lists_its_results_by_symptom(memcases, tmp_path):
     (run,) = json.loads((tmp_path / "results/tokenizer-cache/result.json").read_text())["runs"]
     assert memcases("report").returncode == 0
     page = (tmp_path / "site/index.html").read_text()
-    assert f'{SYMPTOMS[run["about"]["symptoms"]]}</td><td><a href="#tokenizer-cache">' in page
-    assert 'id="tokenizer-cache"' in page
+    assert f'{SYMPTOMS[run["about"]["symptoms"]]}</td><td><a href="tokenizer-cache.html">' in page
 
 
 def test_an_unknown_symptom_is_refused(memcases, refused, tmp_path):

@@ -37,7 +37,7 @@ def test_a_run_is_explored_from_a_file_and_hostile_names_stay_text(memcases, rep
     result = tmp_path / "results" / "one" / "result.json"
     result.write_text(result.read_text().replace('"work"', json.dumps(PHASE)))
     assert memcases("report").returncode == 0
-    (page,) = (file for file in (tmp_path / "site").glob("*.html") if file.name != "index.html")
+    (page,) = (tmp_path / "site").glob("a-href*.html")
     card, host = browser.open(page.as_uri())
 
     peak = browser.hover(card, 503, 369 / 1024)
@@ -52,14 +52,15 @@ def test_a_run_is_explored_from_a_file_and_hostile_names_stay_text(memcases, rep
     browser.until("return arguments[0]._fullLayout.xaxis.range[0] > 0", card)
     assert [round(end, -1) for end in browser.driver.execute_script(RANGE, card)] == [400, 600]
     assert browser.hover(card, 503, 369 / 1024) == peak
-    card.find_element("css selector", "[data-title='Reset axes']").click()
+    browser.button(card, "Whole run").click()
     browser.until(f"{RANGE}[1] == arguments[1]", card, whole[1])
 
     browser.driver.find_element("xpath", "//summary[.='Host memory']").click()
     middle = "return ['xaxis', 'yaxis'].map(axis => arguments[0].layout[axis].range.reduce((a, b) => a + b) / 2)"
     assert " RSS, " in browser.hover(host, *browser.driver.execute_script(middle, browser.drawn(host)))
     assert not browser.driver.find_elements("css selector", "main script, [onerror], svg a, .timeline img")
-    assert not card.find_elements("css selector", "[data-title*='hare'], [data-title*='loud']")
+    # plotly's own toolbar has a button that uploads the chart.
+    assert not card.find_elements("css selector", ".modebar-btn")
     assert browser.complaints() == []
 
 
@@ -90,7 +91,7 @@ def test_two_runs_share_their_axes(browser, tmp_path):
     page = tmp_path / "two.html"
     page.write_text(f"<!doctype html>{timelines.SCRIPTS}{timelines.explorable([run, run], ['<i>A</i>', 'B'])}")
     plot = browser.drawn(browser.open(page.as_uri())[0])
-    keys = {key.text for key in plot.find_elements("css selector", ".legendtext")}
+    keys = {key.text for key in plot.find_elements("xpath", "..//button")}
     assert {"<i>A</i>: allocated", "B: allocated", "B: reserved"} <= keys
     assert "<i>A</i>: 2 processes used GPU 0." in browser.driver.find_element("tag name", "body").text
     assert not browser.driver.execute_script(

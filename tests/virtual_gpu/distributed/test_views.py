@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from memcases import MiB, load_result
-from memcases.reports.plots import rank_plots, run_plots
+from memcases.reports.plots import run_plots
+from memcases.reports.site import bars
 from memcases.reports.site.pages import site_files
 from memcases.reports.text import run_summary, worst_rank
 from memcases.results.folders import gather
@@ -70,7 +71,7 @@ def test_the_worst_of_4096_ranks_is_named_with_its_role_phase_and_strays(shown, 
     assert titles == ["rank 0, virtual GPU 0", "rank 1 (mirrored by 2-4095), virtual GPU 1"]
     page = site_files(gather([tmp_path / "results"]))["train.html"].decode()
     assert "ranks 2-4095 (mirrored from rank 1)" in page and "Rank 0 is the worst" in page
-    assert (page.count("<img"), page.count("<tr>") < 25) == (2, True)
+    assert (page.count('class="bar"'), page.count("<tr>") < 30) == (2, True)
 
 
 def test_an_oom_in_another_rank_than_the_first_is_that_rank_s(shown):
@@ -127,4 +128,4 @@ def test_hundreds_of_live_ranks_that_all_differ_keep_the_highest():
     assert [axes.get_title("left") for axes in run_plots.timeline(run).axes][::7] == [
         *("rank 200, virtual GPU 200", "rank 255, virtual GPU 255")
     ]
-    assert len(rank_plots.peaks(run).axes[0].get_yticks()) == 16
+    assert len(bars.rank_peaks(run).bars) == 16

@@ -7,7 +7,7 @@ matplotlib is slow to import, so it is imported at the first plot.
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -109,6 +109,11 @@ def timeline(run: Run) -> Figure | None:
 
 def colour_of(role: str) -> str:
     return _ROLE_COLOURS.get(role, GREY)
+
+
+def in_order(roles: Collection[str]) -> list[str]:
+    """Return memory categories in the order that every chart has them."""
+    return [*(role for role in _ROLE_COLOURS if role in roles), *sorted(set(roles) - _ROLE_COLOURS.keys())]
 
 
 def host_timeline(run: Run) -> Figure | None:

@@ -5,11 +5,11 @@ Each function returns None if there is nothing to draw.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from memcases.reports.plots.run_plots import RED, SKY, colour_of, segment_rows
+from memcases.protocol.roles import GATHERED
+from memcases.reports.plots.run_plots import RED, SKY, colour_of, in_order, segment_rows
 from memcases.reports.text import advice as advice_text
 from memcases.reports.text.bisection import metric_label
 from memcases.reports.text.comparison import signed
@@ -32,6 +32,8 @@ _BACKGROUNDS = {
     _REQUEST: RED,
     _UNRESERVED: "transparent",
     _WHOLE: "#2A8FD0",
+    # Its colour in pictures is lost on a dark page.
+    GATHERED: "#7B68C8",
 }
 
 
@@ -46,12 +48,16 @@ class Bar:
 
 @dataclass(frozen=True)
 class Chart:
-    """Bars to one scale. `limit` is a size that is marked on each, and `limit_name` says what it is."""
+    """Bars to one scale. `limit` is a size that is marked on each, and `limit_name` says what it is.
+
+    Of one that `is_folded`, only the title shows until the reader opens it.
+    """
 
     title: str
     bars: Sequence[Bar]
     limit: int = 0
     limit_name: str = ""
+    is_folded: bool = False
 
     @property
     def scale(self) -> int:
@@ -70,7 +76,7 @@ def peaks_compared(runs: Sequence[Run], labels: Sequence[str]) -> Chart | None:
     drawn = [(label, run, held) for label, run in named if (held := layout_at_peak(run).held)]
     if len(drawn) < 2:
         return None
-    order = _order([held for *_, held in drawn])
+    order = in_order({role for *_, held in drawn for role in held})
     first_label, first, first_held = drawn[0]
     bars = []
     for label, run, held in drawn:
@@ -79,7 +85,7 @@ def peaks_compared(runs: Sequence[Run], labels: Sequence[str]) -> Chart | None:
         if change := peak_of(run)[0] - peak_of(first)[0]:
             moved = {role: held.get(role, 0) - first_held.get(role, 0) for role in order}
             large = [f"{role} {signed(size)}" for role, size in moved.items() if abs(size / change) > _WORTH_NAMING]
-            note += f": {signed(change)} on {first_label}" + (f" ({', '.join(large)})" if large else "")
+            note += f": {signed(change)} against {first_label}" + (f" ({', '.join(large)})" if large else "")
         bars.append(Bar(label, note, [(held[role], role) for role in order if role in held]))
     kinds = " and ".join(dict.fromkeys(run.gpu.kind for _, run, _ in drawn))
     return Chart(f"The peak of each run's fullest {kinds} GPU, by role", bars)
@@ -94,8 +100,7 @@ def rank_peaks(run: Run) -> Chart | None:
     if len(live) > _MOST_BARS:
         groups = list(grouped(((rank.reserved, *sorted(rank.layout.held.items())), rank) for rank in live).values())
     highest = sorted(groups, key=lambda group: -group[0].allocated)[:_MOST_BARS]
-    order = _order([group[0].layout.held for group in highest])
-    bars = [_rank_bar(group, order) for group in sorted(highest, key=lambda group: group[0].number)]
+    bars = [_rank_bar(group) for group in sorted(highest, key=lambda group: group[0].number)]
     title = f"Each rank's peak on {run.gpu}" + (", of the highest" if len(bars) < len(groups) else "")
     is_near = max(rank.reserved for rank in live) > run.gpu.total / 4
     return Chart(title, bars, run.gpu.total if is_near else 0, "the GPU")
@@ -113,7 +118,8 @@ def blocks_at_failure(run: Run) -> Chart | None:
     for name, size in ((_UNRESERVED, oom.free), (_REQUEST, oom.requested)):
         bars.append(Bar(name, format_size(size), [(size, name)]))
     who = "it" if oom.rank is None else f"rank {oom.rank}"
-    return Chart(f"The blocks of {run.gpu.kind} GPU {oom.device} when {who} ran out of memory", bars)
+    title = f"The blocks of {run.gpu.kind} GPU {oom.device} when {who} ran out of memory"
+    return Chart(title, bars, is_folded=oom.cause != "fragmentation")
 
 
 def fixes(advice: Advice) -> Chart | None:
@@ -141,17 +147,10 @@ def by_version(found: Bisection) -> Chart | None:
     return Chart(title, bars, found.floor, "the least change that counts")
 
 
-def _order(peaks: Sequence[dict[str, int]]) -> list[str]:
-    """Return the memory categories, those that differ least first, so that equal parts of the bars line up."""
-    totals = sum(map(Counter, peaks), Counter[str]())
-    sizes = {role: [held.get(role, 0) for held in peaks] for role, _ in totals.most_common()}
-    return sorted(sizes, key=lambda role: max(sizes[role]) - min(sizes[role]))
-
-
-def _rank_bar(group: Sequence[LiveRank], order: Sequence[str]) -> Bar:
+def _rank_bar(group: Sequence[LiveRank]) -> Bar:
     first, mirrored = group[0], sum(len(rank.mirrors) for rank in group)
     label = called("rank", [rank.number for rank in group]) + (f", and {mirrored:,} mirrored" if mirrored else "")
     note = f"{format_size(first.allocated)} allocated, {format_size(first.reserved)} reserved"
     note += ", then out of memory" if any(rank.process.oom for rank in group) else ""
-    parts = [(first.layout.held[role], role) for role in order if role in first.layout.held]
+    parts = [(first.layout.held[role], role) for role in in_order(first.layout.held)]
     return Bar(label, note, [*parts, (max(0, first.reserved - sum(first.layout.held.values())), _CACHED)])

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 _PAGE = r"memcases docs ([\w-]+)|docs/([\w-]+)\.md"
+# A size and a GPU model are each kept on one line.
+_UNBROKEN = r"\b\d[\d.]* [KMG]iB\b|\b\w{2,16}-\d+GB\b"
 
 
 def manual_file(page: str) -> str:
@@ -22,7 +24,7 @@ class Prose:
         names = "|".join(map(re.escape, sorted(self._glossary, key=len, reverse=True))) or "(?!)"
         # After an option, a name is something to type.
         self._name = re.compile(rf"(?<![\w.#=/-])(?<!--gpu )(?:{names})(?!\w|\.\w)")
-        self._special = re.compile(rf"(`[^`\n]+`|(?<![\w/])docs/[\w-]+\.md|{self._name.pattern})")
+        self._special = re.compile(rf"(`[^`\n]+`|(?<![\w/])docs/[\w-]+\.md|{self._name.pattern}|{_UNBROKEN})")
 
     def __call__(self, words: str) -> Markup:
         pieces = self._special.split(words)
@@ -38,7 +40,9 @@ class Prose:
     def _marked(self, piece: str) -> Markup:
         if piece in self._glossary:
             return Markup('<abbr title="{}">{}</abbr>').format(piece, self._glossary[piece])
-        return self.code(piece[1:-1]) if piece.startswith("`") else self._linked(piece, escape(piece))
+        if piece.startswith("`"):
+            return self.code(piece[1:-1])
+        return self._linked(piece, Markup('<span class="unbroken">{}</span>').format(piece))
 
     def _linked(self, words: str, shown: Markup) -> Markup:
         named = re.fullmatch(_PAGE, words)

@@ -127,7 +127,7 @@ def _searches(found: FolderContents) -> list[Section]:
         sections.append(Section("fit", "What fits", _search_setup(fitted), fit.fit_report(fitted)))
     if bisected := found.bisection:
         report, charts = bisection.bisection_report(bisected), [bars.by_version(bisected)]
-        setup = Labelled([("Variant", [bisected.variant or ""]), ("On", [str(bisected.gpu)])])
+        setup = Labelled([("Variant", [bisected.variant or ""]), ("GPUs", [str(bisected.gpu)])])
         sections.append(Section("bisect", f"Bisection of {bisected.package}", setup, report, charts))
     return sections
 
@@ -148,7 +148,8 @@ def _folded(run: Run, title: str, earlier: Sequence[Section]) -> dict[str, Block
         # With one GPU of each, the differences are those of a GPU, and not sums over the ranks that happened to run.
         a, b = (replace(each, peaks={"": layout_at_peak(each)} if each.gpu.count else {}) for each in (first, run))
         compared = compare(a, b, [earlier[0].title, title])
-        folded[f"Compared with {earlier[0].title}"] = comparison.comparison_report(compared)
+        where = ", on each one's fullest GPU" if run.gpu.count > 1 else ""
+        folded[f"Compared with {earlier[0].title}{where}"] = comparison.comparison_report(compared)
     return folded
 
 
@@ -171,4 +172,4 @@ def _search_setup(search: Advice | Fit) -> Labelled:
 
 def _conditions(result: Run | Advice | Fit) -> list[tuple[str, list[Block]]]:
     parameters = " ".join(f"{name}={value}" for name, value in result.parameters.items())
-    return [("Parameters", [Code(parameters)]), ("On", [str(result.gpu)]), ("In", [result.stack])]
+    return [("Parameters", [Code(parameters)]), ("GPUs", [str(result.gpu)]), ("Environment", [result.stack])]

@@ -155,14 +155,14 @@ def _layout(traces: list[_Json], across: str, unit: str, starts: Sequence[tuple[
     marked = run_plots.wide_phases(starts, end)
     rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": _GREY, "width": 0.5}}
     name = {"yref": "paper", "y": 1, "xanchor": "left", "showarrow": False}
-    axis = {"gridcolor": "rgba(136, 136, 136, 0.25)", "zerolinecolor": _GREY}
+    grid = {"gridcolor": "rgba(136, 136, 136, 0.25)", "zerolinecolor": _GREY}
     return {
         "height": 260,
         "margin": {"l": 50, "r": 12, "t": 8, "b": 40},
         "paper_bgcolor": "rgba(0, 0, 0, 0)",
         "plot_bgcolor": "rgba(0, 0, 0, 0)",
-        "xaxis": axis | {"title": {"text": across}, "range": [0, 1.01 * end or 1], "showgrid": False},
-        "yaxis": axis | {"title": {"text": unit}, "range": [min(0, *heights), 1.15 * max(heights) or 1]},
+        "xaxis": {"title": {"text": across}, "range": [0, 1.01 * end or 1], "showgrid": False, "zeroline": False},
+        "yaxis": grid | {"title": {"text": unit}, "range": [min(0, *heights), 1.15 * max(heights) or 1]},
         "showlegend": False,
         "hovermode": False,
         "shapes": [rule | {"x0": start, "x1": start} for start, _ in marked],

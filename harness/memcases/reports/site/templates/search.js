@@ -21,8 +21,8 @@ const vocabulary = new Map();
 for (const { counts } of entries) for (const word of counts.keys()) vocabulary.set(word, (vocabulary.get(word) ?? 0) + 1);
 
 // Returns each word's rarity. The last word may be half typed, and then stands for the commonest that it begins.
-function termsOf(query) {
-  const words = wordsOf(query), last = words.at(-1);
+function termsOf(typed) {
+  const words = [...typed], last = words.at(-1);
   if (last && !vocabulary.has(last)) {
     const longer = [...vocabulary].filter(([word]) => word.startsWith(last)).sort((a, b) => b[1] - a[1]);
     words.push(...longer.slice(0, 1).map(([word]) => word));
@@ -43,22 +43,21 @@ function score(entry, terms) {
   return all && WEIGHTS[entry.kind] * sum * (found / all) ** 2;
 }
 
-// Whether the query holds this error, or is itself a part of its wording.
-function isError(entry, query) {
+// Whether the query holds this error, or is itself several words of it. "CUDA out of memory" is no error in particular.
+function isError({ sign, pattern, ignores_spaces }, query, words) {
+  if (!sign || words.every((word) => ["cuda", "oom", "memory"].includes(word))) return false;
   const squeezed = query.replace(/\s/g, "");
-  if (!entry.sign) return false;
-  return entry.sign.test(entry.ignores_spaces ? squeezed : query)
-    || (squeezed.length > 7 && !/^out.?of.?memory$/i.test(squeezed) && !vocabulary.has(wordsOf(query).join(" "))
-      && entry.pattern.replaceAll("\\", "").toLowerCase().includes(squeezed.toLowerCase()));
+  return sign.test(ignores_spaces ? squeezed : query)
+    || (words.length > 1 && pattern.replaceAll("\\", "").toLowerCase().includes(squeezed.toLowerCase()));
 }
 
 function search(query) {
-  const terms = termsOf(query);
+  const words = wordsOf(query), terms = termsOf(words);
   const ranked = entries.map((entry) => [score(entry, terms), entry]).sort((a, b) => b[0] - a[0]);
   const good = ranked.filter(([points]) => points > ranked[0][0] / 5).map(([, entry]) => entry);
   // A case's variants are much alike, so one page gets only a few places.
   const titles = new Set(), pages = new Map();
-  const found = [...entries.filter((entry) => isError(entry, query)), ...good].filter(({ kind, title, address }) => {
+  const found = [...entries.filter((entry) => isError(entry, query, words)), ...good].filter(({ kind, title, address }) => {
     const page = kind === "error" ? title : address.split("#")[0];
     if (titles.has(title + address) || pages.get(page) > 1) return false;
     pages.set(page, (pages.get(page) ?? 0) + 1);
