@@ -75,7 +75,7 @@ def test_two_settings_share_one_chart_with_their_difference_and_no_stored_names(
     )
     # Two ranks ran, and the table still has the change on one GPU.
     assert "gathered parameters 24.00 GiB 8.00 GiB -16.00 GiB" in page.text
-    assert "GPU 0 peak reserved in backward no. 2 50.00 GiB 46.54 GiB" in page.text
+    assert "GPU 0 peak reserved in the phase 'backward#2' 50.00 GiB 46.54 GiB" in page.text
     assert "Fits on 8 virtual 95 GiB GPUs" in page.text and not re.search(r"@9\.0|gpu0\.", page.text)
     bars = re.findall(r'<div class="bar">(.*?)</div>', (site / "sharding.html").read_text())
     orders = {tuple(re.findall(r'title="\S+ \S+ ([^"]*)', bar))[:4] for bar in bars}

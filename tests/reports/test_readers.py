@@ -9,7 +9,8 @@ RANGE = "return arguments[0].layout.xaxis.range"
 # What sticks out of the screen, what has to be scrolled sideways, and text under 11 pixels.
 UNREADABLE = """
     document.querySelectorAll("details").forEach(each => each.open = true);
-    return [...document.querySelectorAll("main :not([data-figure] *, pre *)")].filter(each => each.checkVisibility() && (
+    const all = [...document.querySelectorAll("main :not([data-figure] *, pre *)")];
+    return all.filter(each => each.checkVisibility() && (
         each.getBoundingClientRect().right > 360 || parseFloat(getComputedStyle(each).fontSize) < 11
         || (each.matches(".wide, td, output") && each.scrollWidth > each.clientWidth + 1)
     )).map(each => each.outerHTML.slice(0, 100))
@@ -104,6 +105,7 @@ def test_the_search_finds_symptoms_pasted_errors_and_the_manual(browser, site):
         return item.find_element("tag name", "a").get_dom_attribute("href"), item.text
 
     assert first("gpu memory grows each epoch")[0] == "leak.html"
+    assert "leak virtual" in first("memory leak")[1]
     assert first("FSDP takes more than its shard")[0] == "sharding.html"
     assert (
         first("RuntimeError: CUDA out of memory. Tried to allocate 256.00 MiB (GPU 0; 14.56 GiB")[0] == "train.html#run"

@@ -47,7 +47,7 @@ def test_a_report_shows_them_all_and_changes_none(memcases, tmp_path):
     assert "32.0 MiB held by Holder" in pages["train"]
     assert "The largest batch that fits on virtual 1xT4-16GB is 1" in pages["train"]
     assert "six 1.15.0 -> 1.16.0: host retained goes up by 40.0 MiB" in pages["keep"]
-    assert "host garbage in use is 64.0 MiB" in pages["own-case"]
+    assert "host garbage in the phase 'use' is 64.0 MiB" in pages["own-case"]
     for file in STORED.glob("results/*/*"):
         assert (tmp_path / file.relative_to(STORED)).read_bytes() == file.read_bytes()
 

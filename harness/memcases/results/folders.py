@@ -11,7 +11,7 @@ from memcases.results.advice import Advice
 from memcases.results.bisection import Bisection
 from memcases.results.fit import Fit
 from memcases.results.outputs import Outputs
-from memcases.results.run import Run
+from memcases.results.run import Gpu, Run
 from memcases.results.store import FILE_NAME, load_document, load_result
 
 _FILES = (FILE_NAME, "bisect.json", "fit.json", "advise.json")
@@ -27,6 +27,10 @@ class FolderContents:
     fit: Fit | None
     advice: Advice | None
     notebook: Path | None
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [each.gpu for each in (*self.runs, self.bisection, self.fit, self.advice) if each]
 
 
 def gather(places: Sequence[Path]) -> list[FolderContents]:

@@ -33,7 +33,7 @@ def comparison_page(found: Comparison, runs: Sequence[Run]) -> str:
         chart=bars.peaks_compared(runs, ["A", "B"]),
         plots=timelines.explorable(runs, ["A", "B"]),
         assumptions=run_summary.every_assumption_of(runs),
-        prose=Prose(glossary=glossary(runs)),
+        prose=Prose(glossary=glossary(runs, [run.gpu for run in runs])),
         policy=policy,
         scripts=inline,
     )

@@ -14,16 +14,15 @@ _FIELDS = {
     r"oom\.layout\.held\.(.+)": r"the size of the \1 at the OOM",
     r"oom\.(?:origin\.)?(\w+)": r"the OOM's \1",
     r"peaks\.gpu(\d+)\.held\.(.+)": r"the size of the \2 at GPU \1's peak",
-    r"retention\.(.+)\.verdict": r"the verdict on what \1 retains",
+    r"retention\.(.+)\.verdict": r"the verdict on what '\1' retains",
     r"records\.(.+)": r"recorded \1",
 }
 
 
-def glossary(runs: Iterable[Run], gpus: Iterable[Gpu] = (), metrics: Iterable[str] = ()) -> dict[str, str]:
-    """Return the words for each stored name in these runs, and for these other GPUs and metrics."""
-    gpus, metrics = list(gpus), list(metrics)
+def glossary(runs: Iterable[Run], gpus: Iterable[Gpu], metrics: Iterable[str] = ()) -> dict[str, str]:
+    """Return the words for the metrics that these runs name, and for these GPUs and other metrics."""
+    metrics = list(metrics)
     for run in runs:
-        gpus.append(run.gpu)
         # An expectation can be of the difference between two metrics.
         metrics += [*run.reported, *(name for each in run.expectations for name in each.name.split(" - "))]
     words = {name: said for name in metrics if (said := _metric(name))}
@@ -38,7 +37,7 @@ def glossary(runs: Iterable[Run], gpus: Iterable[Gpu] = (), metrics: Iterable[st
 def _metric(name: str) -> str:
     if metric := Metric.parse(name):
         place = "host" if metric.card is None else f"GPU {metric.card}"
-        phase = f" in {metric.phase.replace('#', ' no. ')}" if metric.phase else ""
+        phase = f" in the phase {metric.phase!r}" if metric.phase else ""
         return f"{place} {metric.measure.replace('_', ' ')}{phase}"
     said = (match.expand(words) for path, words in _FIELDS.items() if (match := re.fullmatch(path, name)))
     return re.sub(r"[._]", " ", next(said, ""))

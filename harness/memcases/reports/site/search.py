@@ -36,6 +36,7 @@ class Entry:
     text: str = ""
     pattern: str = ""
     ignores_spaces: bool = False
+    is_virtual: bool = False
 
 
 def index_script(pages: Sequence[TargetPage], manual: Mapping[str, Sequence[Token]]) -> bytes:
@@ -51,21 +52,30 @@ def _results(page: TargetPage) -> Iterator[Entry]:
     said = [answer.words for section in page.answering for answer in section.answers]
     lead, *rest = [page.about["finding"], *said] if page.about.get("finding") else said or [""]
     text = "\n".join([*(SYMPTOMS[name] for name in page.symptoms), *rest, page.found.target])
-    yield Entry("case" if page.about else "program", page.title, address, spelt_out(lead), spelt_out(text))
+    kind, is_virtual = "case" if page.about else "program", any(gpu.kind == "virtual" for gpu in page.found.gpus)
+    yield Entry(kind, page.title, address, spelt_out(lead), spelt_out(text), is_virtual=is_virtual)
     for section in (*page.runs, *page.searches):
-        # Assumptions and tables are alike everywhere, but a run's report also has its errors and lines of code.
+        # A run's own report comes first. The assumptions after it are alike in every run.
         text = plain(section.report.parts[0] if section.run else section.report)
         title = f"{page.found.target}: {section.title}"
         lead = section.run.summary if section.run else ""
-        yield Entry("result", title, f"{address}#{section.anchor}", lead, spelt_out(text))
+        yield Entry("result", title, f"{address}#{section.anchor}", lead, spelt_out(text), is_virtual=is_virtual)
 
 
 def _errors(address: str) -> Iterator[Entry]:
     for sign in (*SIGNS, *LINE_SIGNS):
         reason, fix = reason_and_fix(Message("none", memory=sign.memory, backend=sign.backend, source=sign.source))
-        title = "vLLM has too little GPU memory to start." if sign.source in _NEED_FIGURES else reason
+        reason = "vLLM has too little GPU memory to start." if sign.source in _NEED_FIGURES else reason
+        title, _, rest = reason.partition(". ")
         pattern = sign.pattern.pattern.replace("(?P<", "(?<")
-        yield Entry("error", title, address, fix, pattern=pattern, ignores_spaces=sign in SIGNS)
+        yield Entry(
+            "error",
+            title.removesuffix("."),
+            address,
+            f"{rest} {fix}".lstrip(),
+            pattern=pattern,
+            ignores_spaces=sign in SIGNS,
+        )
 
 
 def _manual_sections(name: str, tokens: Sequence[Token]) -> Iterator[Entry]:

@@ -107,8 +107,7 @@ def target_page(found: FolderContents, slug: str, manual: Collection[str]) -> Ta
         runs.append(
             Section(anchor, title, _run_setup(run, bool(about)), report, charts, run, _folded(run, title, runs))
         )
-    gpus = [each.gpu for each in (found.advice, found.fit, found.bisection) if each]
-    words = glossary(found.runs, gpus, [found.bisection.metric] if found.bisection else [])
+    words = glossary(found.runs, found.gpus, [found.bisection.metric] if found.bisection else [])
     return TargetPage(slug, found, about, runs, _searches(found), Prose(manual, words))
 
 

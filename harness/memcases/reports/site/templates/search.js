@@ -56,12 +56,12 @@ function search(query) {
   const ranked = entries.map((entry) => [score(entry, terms), entry]).sort((a, b) => b[0] - a[0]);
   const good = ranked.filter(([points]) => points > ranked[0][0] / 5).map(([, entry]) => entry);
   // A case's variants are much alike, so one page gets only a few places.
-  const titles = new Set(), pages = new Map();
-  const found = [...entries.filter((entry) => isError(entry, query, words)), ...good].filter(({ kind, title, address }) => {
+  const shown = new Set(), pages = new Map();
+  const found = [...entries.filter((entry) => isError(entry, query, words)), ...good].filter(({ kind, title, lead, address }) => {
     const page = kind === "error" ? title : address.split("#")[0];
-    if (titles.has(title + address) || pages.get(page) > 1) return false;
+    if (shown.has(title + lead + address) || pages.get(page) > 1) return false;
     pages.set(page, (pages.get(page) ?? 0) + 1);
-    return titles.add(title + address);
+    return shown.add(title + lead + address);
   });
   return found.slice(0, MOST_SHOWN).map((entry) => ({ ...entry, line: bestLine(entry, terms) }));
 }
@@ -78,9 +78,10 @@ function element(tag, words, properties = {}) {
   return made;
 }
 
-function item({ kind, title, address, lead, line }) {
+function item({ kind, title, address, lead, line, is_virtual }) {
   const made = document.createElement("li");
   made.append(element("small", kind), " ", address ? element("a", title, { href: address }) : element("b", title));
+  if (is_virtual) made.append(" ", element("span", "virtual", { className: "virtual" }));
   if (lead) made.append(element("p", lead));
   if (line) made.append(element("p", line, { className: "note" }));
   return made;
