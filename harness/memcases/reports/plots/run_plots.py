@@ -7,7 +7,7 @@ matplotlib is slow to import, so it is imported at the first plot.
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -111,6 +111,11 @@ def colour_of(role: str) -> str:
     return _ROLE_COLOURS.get(role, GREY)
 
 
+def in_order(roles: Collection[str]) -> list[str]:
+    """Return memory categories in the order that every chart has them."""
+    return [*(role for role in _ROLE_COLOURS if role in roles), *sorted(set(roles) - _ROLE_COLOURS.keys())]
+
+
 def host_timeline(run: Run) -> Figure | None:
     if len(points := run.timeline.get(place_name(None), [])) < 2:
         return None
@@ -136,7 +141,7 @@ def blocks(layout: Layout, title: str, requested: int = 0, free: int | None = No
     """Plot a GPU's blocks to one scale: a row for each of the largest segments, and the rest laid end to end."""
     from matplotlib.patches import Patch
 
-    rows = _segment_rows(layout)
+    rows = segment_rows(layout)
     widest = max([requested, free or 0, *(sum(size for size, _ in row) for _, row in rows), 1])
     unit, name = unit_for(widest)
     extra = [("not reserved", free, GREY)] if free is not None else []
@@ -169,7 +174,8 @@ def blocks(layout: Layout, title: str, requested: int = 0, free: int | None = No
     return figure
 
 
-def _segment_rows(layout: Layout) -> list[tuple[str, list[tuple[int, str]]]]:
+def segment_rows(layout: Layout) -> list[tuple[str, list[tuple[int, str]]]]:
+    """Return a label and the blocks for each of the largest segments, and for the rest laid end to end."""
     segments = sorted(layout.segments, key=lambda segment: (segment.count > 1, -segment.size))
     if not segments:
         return []

@@ -1,4 +1,4 @@
-"""The report of `memcases compare`: two runs side by side, as text and as the tables of a page."""
+"""The report of `memcases compare`: two runs side by side."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from memcases.protocol.metrics import Metric
 from memcases.reports.text import run_summary
-from memcases.reports.text.tables import Rows, aligned
+from memcases.reports.text.blocks import Answer, Block, Group, Table, Text, plain
+from memcases.reports.text.tables import Rows
 from memcases.reports.text.verdict import VERDICTS
 from memcases.results.comparison import Comparison, MovedLine, Side
 from memcases.sizes import format_size
@@ -21,9 +22,20 @@ _ON_HOST = {"peak": "host peak", "retained": "host retained"}
 
 
 def as_text(found: Comparison) -> str:
-    sides = "\n".join(f"{letter}: {describe(side)}" for letter, side in zip("AB", found.runs, strict=True))
-    parts = [sides, headline(found), *(aligned(rows) for rows in tables(found)), "\n".join(remarks(found))]
-    return "\n\n".join(filter(None, parts))
+    return plain(comparison_report(found))
+
+
+def comparison_report(found: Comparison, most_lines: int = _MOST_LINES) -> Group:
+    sides = [
+        Text(f"{letter}: {describe(side)}", tone="neutral" if _is_whole(side) else "doubt")
+        for letter, side in zip("AB", found.runs, strict=True)
+    ]
+    parts: list[Block] = [Group(sides), Answer(headline(found)), *map(Table, tables(found, most_lines))]
+    return Group([*parts, Group(remarks(found))], is_spaced=True)
+
+
+def _is_whole(side: Side) -> bool:
+    return not side.warnings and side.outcome == "completed" and side.verdict in ("fits", None)
 
 
 def describe(side: Side) -> str:
@@ -48,7 +60,7 @@ def headline(found: Comparison) -> str:
 def most_moved(found: Comparison, *, rising: bool) -> str:
     line = next((line for line in found.lines if (line.change > 0) == rising), None)
     return (
-        f"The line that {'gains' if rising else 'loses'} most is {line.line} ({_signed(line.change)})." if line else ""
+        f"The line that {'gains' if rising else 'loses'} most is {line.line} ({signed(line.change)})." if line else ""
     )
 
 
@@ -132,10 +144,10 @@ def _row(title: str, pair: Sequence[int | None]) -> Sequence[str]:
     cells = ["-" if size is None else format_size(size) for size in pair]
     if before is None or after is None or before == after:
         return (title, *cells, "", "")
-    return (title, *cells, _signed(after - before), f"{(after - before) / before:+.1%}" if before > 0 else "")
+    return (title, *cells, signed(after - before), f"{(after - before) / before:+.1%}" if before > 0 else "")
 
 
-def _signed(change: int) -> str:
+def signed(change: int) -> str:
     return ("+" if change > 0 else "") + format_size(change)
 
 
