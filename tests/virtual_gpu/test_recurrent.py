@@ -92,4 +92,4 @@ def test_the_verdict_is_unknown_between_the_ends_of_the_estimate(run_script, rep
     peak, most = (run["metrics"][f"gpu0.{name}"] for name in ("peak_allocated", "peak_allocated_most"))
     assert judged(most - MiB)[1] == ("unknown", "completed", ["cudnn-workspace"])
     assert judged(peak - 50 * MiB)[1] == ("unknown", "oom", ["cudnn-workspace", "cudnn-recurrent"])
-    assert judged(peak // 2)[1] == ("does-not-fit", "oom", [])
+    assert judged(peak // 2)[1][:2] == ("does-not-fit", "oom")

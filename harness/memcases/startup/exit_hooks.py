@@ -9,12 +9,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dis
+import fcntl
 import functools
+import gc
 import os
 import signal
 import sys
 import threading
 import traceback
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, Callable, NoReturn
 
@@ -135,6 +138,8 @@ class ExitHooks:
         self._join_threads()
         if not self.is_driven:
             self.finish(None)
+        if self._profiler.job.gpu == "virtual" or self._profiler.is_forked:
+            _skip_last_collection(self._profiler.job.folder)
 
     def _noting_status(self, exit_with: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
         """Wrap sys.exit, since Python tells no hook of the SystemExit that ends a process."""
@@ -265,6 +270,25 @@ class ExitHooks:
             if isinstance(said, str):
                 self._profiler.warn("failed-thread", said)
         return next((each for each in unread if isinstance(each, Ending) and each.outcome != "completed"), None)
+
+
+def open_descriptors() -> set[int]:
+    """Return the open descriptors but for the output's. One is the listing's own, and is closed by now."""
+    return {*map(int, os.listdir("/proc/self/fd"))} - {1, 2}  # noqa: PTH208
+
+
+def _skip_last_collection(folder: str) -> None:
+    """Spare a process that has had its last reading the garbage collection at exit. `folder` has our own files.
+
+    As Python exits, its collector takes apart every object of every library, and a fork copies most of its parent's
+    pages for that. But a file that the program has left open may be flushed by nothing else.
+    """
+    for descriptor in open_descriptors() - {0}:
+        with contextlib.suppress(OSError):
+            is_ours = Path(f"/proc/self/fd/{descriptor}").resolve().parent == Path(folder).resolve()
+            if not is_ours and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                return
+    gc.freeze()
 
 
 def _flush_output() -> None:

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
-import gc
 import os
 import stat
 import sys
@@ -22,6 +20,7 @@ from typing import Any, Callable, SupportsIndex
 from memcases.profiler.profiler import Profiler
 from memcases.profiler.roles.scan import collector_paused
 from memcases.protocol.job import FORK, Job
+from memcases.startup.exit_hooks import open_descriptors
 
 _UNREAD = "{a value that memcases fit has yet to choose}"
 _FORKED = (
@@ -93,20 +92,6 @@ def watched_parameters(profiler: Profiler, values: dict[str, Any]) -> SimpleName
     return Parameters(**{name: value for name, value in values.items() if name != varied})
 
 
-def skip_last_collection(profiler: Profiler) -> None:
-    """Spare a fork that has had its last reading the garbage collection at exit.
-
-    As Python exits, its collector touches every object, so a fork copies most of its parent's pages. That takes as long
-    as the rest of a short run. But a file that the program has left open may be flushed by nothing else.
-    """
-    for descriptor in _descriptors() - {0}:
-        with contextlib.suppress(OSError):
-            is_ours = Path(f"/proc/self/fd/{descriptor}").resolve().parent == Path(profiler.job.folder).resolve()
-            if not is_ours and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
-                return
-    gc.freeze()
-
-
 def _wait_for_value(profiler: Profiler) -> None:
     """Wait for the runner. This returns in each fork, or here if there is to be none, with the value in the job."""
     if not (varied := profiler.job.varied):
@@ -175,18 +160,13 @@ def _is_alone(profiler: Profiler) -> bool:
 def _file_offsets(runner: int) -> dict[int, int] | None:
     """Return each open file's offset, which forks share. None if a pipe or a socket, which has none, is open."""
     offsets = {}
-    for descriptor in _descriptors() - {runner}:
+    for descriptor in open_descriptors() - {runner}:
         with contextlib.suppress(OSError):
             mode = os.fstat(descriptor).st_mode
             if descriptor and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
                 return None
             offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
     return offsets
-
-
-def _descriptors() -> set[int]:
-    """Return the open descriptors but for the output's. One is the listing's own, and is closed by now."""
-    return {*map(int, os.listdir("/proc/self/fd"))} - {1, 2}  # noqa: PTH208
 
 
 def _end_openmp_threads() -> None:

@@ -59,10 +59,6 @@ def run_job(folder: str) -> None:
         exits.after_script(error)
     else:
         exits.after_script(None)
-    if current.is_forked and exits.is_driven:
-        from memcases.startup.fork_server import skip_last_collection
-
-        skip_last_collection(current)
 
 
 def join_job(folder: str) -> None:
