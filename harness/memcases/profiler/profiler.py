@@ -119,8 +119,6 @@ class Profiler:
         self.job, self.has_other_processes = job, has_other_processes
         self.events = EventWriter(job.events)
         self.is_first = not job.events.stat().st_size
-        # Whether `fit` forked it from a process that waits for each value.
-        self.is_forked = False
         self.first_gpu = int(os.environ.get(FIRST_GPU, 0))
         # What the run's other processes have on the same virtual GPUs.
         self.ledger: SharedGpus | None = None

@@ -101,6 +101,8 @@ class Job:
     no_weights: bool = False
     # Whether this is a trial run: the program's outputs aren't its real ones, so its changes to files are held back.
     is_trial: bool = False
+    # Whether --write lets some of them through.
+    keeps_files: bool = False
     allow_uploads: bool = False
     eager: bool = False
     snapshot: bool = False

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import dis
 import fcntl
 import functools
-import gc
 import os
 import signal
 import sys
@@ -81,6 +81,20 @@ class ExitHooks:
             if ending := late or (used_a_gpu and self._ending):
                 self._record(ending)
 
+    def skip_teardown(self) -> None:
+        """End a script's process here if it keeps nothing, since taking torch apart is a tenth of a short run.
+
+        It ends as usual if it has threads to wait for, or an open file that nothing else may flush.
+        """
+        job, has_threads = self._profiler.job, sum(not each.daemon for each in threading.enumerate()) > 1
+        if self.is_driven and job.is_trial and not (job.keeps_files or job.allow_uploads or has_threads):
+            # After an error, these have yet to run.
+            with contextlib.suppress(BaseException):
+                atexit._run_exitfuncs()
+            if not _writes_to_a_file(job.folder):
+                ctypes.CDLL(None).fflush(None)
+                self._leave()
+
     def after_enough_steps(self, enough: BaseException, may_raise: bool) -> None:
         if self.is_driven:
             if may_raise:
@@ -138,8 +152,6 @@ class ExitHooks:
         self._join_threads()
         if not self.is_driven:
             self.finish(None)
-        if self._profiler.job.gpu == "virtual" or self._profiler.is_forked:
-            _skip_last_collection(self._profiler.job.folder)
 
     def _noting_status(self, exit_with: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
         """Wrap sys.exit, since Python tells no hook of the SystemExit that ends a process."""
@@ -277,24 +289,20 @@ def open_descriptors() -> set[int]:
     return {*map(int, os.listdir("/proc/self/fd"))} - {1, 2}  # noqa: PTH208
 
 
-def _skip_last_collection(folder: str) -> None:
-    """Spare a process that has had its last reading the garbage collection at exit. `folder` has our own files.
-
-    As Python exits, its collector takes apart every object of every library, and a fork copies most of its parent's
-    pages for that. But a file that the program has left open may be flushed by nothing else.
-    """
+def _writes_to_a_file(folder: str) -> bool:
+    """Return whether a file is open for writing, other than the output and our own in `folder`."""
     for descriptor in open_descriptors() - {0}:
         with contextlib.suppress(OSError):
             is_ours = Path(f"/proc/self/fd/{descriptor}").resolve().parent == Path(folder).resolve()
             if not is_ours and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
-                return
-    gc.freeze()
+                return True
+    return False
 
 
 def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(Exception):
-            stream.flush()
+            stream.flush()  # type: ignore[union-attr]  # (a stream may be None)
 
 
 def _has_returned(frame: FrameType) -> bool:

@@ -107,7 +107,6 @@ def _wait_for_value(profiler: Profiler) -> None:
         offsets = _file_offsets(varied.socket)
         os.write(varied.socket, b"%d\n" % (offsets is not None and _is_alone(profiler)))
         if _serve(profiler, varied.socket, offsets or {}):
-            profiler.is_forked = True
             profiler.assume("forked", _FORKED)
         os.close(varied.socket)
         job = Job.read(profiler.job.folder)

@@ -59,6 +59,7 @@ def run_job(folder: str) -> None:
         exits.after_script(error)
     else:
         exits.after_script(None)
+    exits.skip_teardown()
 
 
 def join_job(folder: str) -> None:

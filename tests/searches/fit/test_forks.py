@@ -108,10 +108,10 @@ CYCLE = """
 """
 
 
-def test_a_fork_skips_the_collection_at_its_exit(fit):
-    found = fit(CYCLE)
-    # The check of the answer is the only fresh process that reaches its end.
-    assert (forked(found), found["said"].count("collected\n")) == ({True}, 1)
+@pytest.mark.parametrize(("options", "is_collected"), [((), False), (("--write", "."), True)])
+def test_only_a_run_that_keeps_nothing_skips_the_collection_at_its_exit(run_script, options, is_collected):
+    run = run_script("\n    import os" + CYCLE, "--gpu", "none", "--no-weights", *options)
+    assert (run["outcome"], "collected\n" in run["stderr"]) == ("completed", is_collected)
 
 
 def test_a_fork_still_flushes_a_file_that_was_left_open(fit):

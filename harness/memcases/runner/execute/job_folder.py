@@ -80,6 +80,7 @@ def lay_out(launch: Launch, interpreter: Interpreter, folder: Path) -> Job:
         is_seeded=chosen.kind == "virtual" and not launch.target.as_case(),
         no_weights=options.no_weights,
         is_trial=launch.is_trial,
+        keeps_files=bool(options.write),
         allow_uploads=options.allow_uploads,
         eager=options.eager,
         snapshot=options.snapshot,
