@@ -23,6 +23,7 @@ from memcases.runner.plan.flags import Parser
 _COMMANDS = {
     "list": "show the cases, or one case's variants and parameters",
     "gpus": "list the GPUs and the cloud instances that --gpu takes",
+    "estimate": "say whether a model fits a GPU, from its name alone",
     "run": "measure a case, a script or a command",
     "bisect": "find the version of a package at which a measurement changed",
     "watch": "run the cases on the newest versions, and find what changed a measurement",
@@ -106,7 +107,7 @@ def _overview(words: list[str]) -> int:
         prog="memcases",
         usage="memcases COMMAND [options]",
         description="Reproduce, explain and bisect PyTorch memory bugs, with or without a GPU.\n\ncommands:\n"
-        + "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        + "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
         epilog="`memcases COMMAND --help` describes a command. Start with `memcases list`.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

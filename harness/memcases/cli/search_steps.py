@@ -14,6 +14,7 @@ from memcases.errors import BadInput
 from memcases.progress import say
 from memcases.reports.text.terminal import show
 from memcases.results.advice import Advice
+from memcases.results.estimate import Estimate
 from memcases.results.fit import Fit
 from memcases.results.store import check_replaceable, write_atomically
 from memcases.runner.plan.launches import Launch
@@ -36,7 +37,7 @@ def named_engine(arguments: argparse.Namespace, launches: Sequence[Launch]) -> E
     return engine
 
 
-def check_output_file(kind: type[Advice | Fit], file: Path) -> None:
+def check_output_file(kind: type[Advice | Estimate | Fit], file: Path) -> None:
     """Raise BadInput, before anything is measured, if `file` can't be written or holds anything but a `kind`."""
     folder = file.parent
     try:
@@ -47,7 +48,7 @@ def check_output_file(kind: type[Advice | Fit], file: Path) -> None:
     check_replaceable(kind, file)
 
 
-def save_and_print(answer: Advice | Fit, file: Path, text: str, *, as_json: bool) -> None:
+def save_and_print(answer: Advice | Estimate | Fit, file: Path, text: str, *, as_json: bool) -> None:
     """Write `answer` to `file` and print `text`. With `as_json`, standard output gets only the JSON."""
     document = json.dumps(answer.as_json())
     write_atomically(file, document)

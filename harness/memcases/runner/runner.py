@@ -13,6 +13,8 @@ from memcases.runner.execute.workers import WorkerLost
 from memcases.runner.plan.launches import Launch
 from memcases.targets.target import Target
 
+VERDICT_CODES = {"fits": 0, "does-not-fit": 1, "unknown": CannotJudge.exit_code}
+
 
 def run_launches(launches: Sequence[Launch]) -> Iterator[Run]:
     """Measure, store and yield each launch's run. A lost worker is raised only after the other launches have run."""
@@ -60,7 +62,7 @@ def _exit_code_of(run: Run, target: Target, strict: bool) -> int:
     if (strict and run.warnings) or not run.holds:
         return 1
     if run.verdict and not target.as_case():
-        return {"fits": 0, "does-not-fit": 1, "unknown": CannotJudge.exit_code}[run.verdict]
+        return VERDICT_CODES[run.verdict]
     if run.outcome == "oom" and not target.may_run_out:
         return 1
     return CannotJudge.exit_code if run.outcome in ("error", "timeout") else 0

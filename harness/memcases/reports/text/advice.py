@@ -34,7 +34,7 @@ def describe_advice(advice: Advice) -> str:
     parts = [*opening, _gpus(advice), _table(advice, measured)]
     parts += [_in_full(number, each) for number, each in enumerate(measured, 1) if each.helps]
     others = [each for each in advice.remedies if each not in measured]
-    parts.append("\n".join(_wrapped(f"{each.title}: {_VERDICTS[each.status]}. {each.note}") for each in others))
+    parts.append("\n".join(wrapped(f"{each.title}: {_VERDICTS[each.status]}. {each.note}") for each in others))
     assumed = (f"  - {statement}" for statement in advice.assumptions.values())
     parts += ["\n".join(["The GPU figures are virtual, and assume:", *assumed]), _conclusion(advice)]
     return "\n\n".join(filter(None, parts))
@@ -79,7 +79,7 @@ def _required_memory(advice: Advice) -> str:
     line += f" Torch can use {format_size(advice.usable)} of a virtual {advice.gpu.card}, so {verdict}."
     held = oom_explanation.held(Layout(advice.held, of_activations=advice.of_activations))
     warnings = [each for each in advice.warnings if each.name != GROWTH]
-    return warned(line, warnings) + ("\n" + _wrapped(f"At the peak: {held}.") if advice.held else "")
+    return warned(line, warnings) + ("\n" + wrapped(f"At the peak: {held}.") if advice.held else "")
 
 
 def _gpus(advice: Advice) -> str:
@@ -91,7 +91,7 @@ def _gpus(advice: Advice) -> str:
         lines = ["No listed GPU is known to fit it unchanged."]
     for note in dict.fromkeys(gpu.note for gpu in advice.cards if gpu.note):
         lines.append(f"{note} {', '.join(_gpu(gpu) for gpu in advice.cards if gpu.note == note)}.")
-    return "\n".join(_wrapped(line).replace("\xa0", " ") for line in lines)
+    return "\n".join(wrapped(line).replace("\xa0", " ") for line in lines)
 
 
 def _gpu(gpu: GpuFit) -> str:
@@ -110,14 +110,14 @@ def _table(advice: Advice, measured: list[TriedFix]) -> str:
 
 def _in_full(number: int, tried: TriedFix) -> str:
     heading = f"{number}. {tried.title}: {format_size(tried.peak_allocated or 0)}, {_VERDICTS[tried.status]}"
-    lines = [tried.change, _wrapped(f"Cost: {tried.cost} {tried.note}"), *_results(tried)]
+    lines = [tried.change, wrapped(f"Cost: {tried.cost} {tried.note}"), *_results(tried)]
     return warned(heading, tried.warnings) + "\n" + textwrap.indent("\n".join(lines), "   ")
 
 
 def _results(tried: TriedFix) -> list[str]:
     """Return the lines that say why the results differ, or what they depend on."""
     lead = "The results differ:" if tried.results == "differs" else "Whether the results stay the same depends on this:"
-    reasons = (textwrap.indent(_wrapped(f"- {reason}"), "  ") for reason in tried.reasons)
+    reasons = (textwrap.indent(wrapped(f"- {reason}"), "  ") for reason in tried.reasons)
     return [lead, *reasons] if tried.reasons else []
 
 
@@ -145,5 +145,5 @@ def _summary(tried: TriedFix) -> str:
     return f"{tried.title}, with a virtual peak of {peak}.{caveat.get(tried.results or '', '')}"
 
 
-def _wrapped(text: str) -> str:
+def wrapped(text: str) -> str:
     return textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)

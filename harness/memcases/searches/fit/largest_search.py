@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Final, Literal, TypeVar
 
@@ -41,6 +42,17 @@ def search(low: int, high: int, probe: Callable[[int], Answer]) -> Bracket:
         if value is None:
             return Bracket(fits if fits >= low else None, fails if fails <= high else None, fails == fits + 1)
         seen[value] = probe(value)
+
+
+def search_near(guess: int, low: int, high: int, probe: Callable[[int], Answer]) -> Bracket:
+    """Start at `guess`, move away from it in doubling strides until the answer changes, then bisect."""
+    probe = cache(probe)
+    near = min(max(guess, low), high)
+    fits = probe(near) is True
+    stride = max(1, near // 8) * (1 if fits else -1)
+    while (far := min(max(near + stride, low), high)) != near and (probe(far) is True) == fits:
+        near, stride = far, 2 * stride
+    return search(min(near, far), max(near, far), probe)
 
 
 def _next_value(fits: int, fails: int, seen: Mapping[int, Answer]) -> int | None:

@@ -7,6 +7,7 @@ from one process, so the answer is checked in a fresh one. `first_launch` and `T
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,6 +31,9 @@ from memcases.targets.catalog import Target
 
 _NUMBER = r"\s*([-+]?\d{1,18})\s*"
 _RANGE = re.compile(rf"\s*([^\s={{}}]+)\s*={_NUMBER}:{_NUMBER}")
+
+# Chooses the values to try, given the function that tries one.
+Search = Callable[[Callable[[int], Answer]], Bracket]
 
 
 @dataclass(frozen=True)
@@ -87,24 +91,26 @@ def first_launch(target: Target, options: Options) -> Launch:
     return plan(target, options)[0]
 
 
-def find_largest(target: Target, options: Options, varied: VariedRange) -> Fit:
+def find_largest(target: Target, options: Options, varied: VariedRange, run_search: Search | None = None) -> Fit:
+    """Find the largest value that fits. By default, the search bisects the whole range."""
+    run_search = run_search or partial(search, varied.low, varied.high)
     places = [at for at, word in enumerate(options.arguments) if f"{{{varied.name}}}" in word]
     read = job.Varied(varied.name) if target.as_case() else job.Varied(arguments=places)
-    tried, bracket = _search(target, options, varied, read)
+    tried, bracket = _search(target, options, varied, run_search, read)
     if bracket.fits is not None and not tried.agrees_with_fresh_run(
         launch_at(target, options, varied.name, bracket.fits)
     ):
         say("That isn't what the forked run gave, so the search starts again, with a fresh process for each value.")
-        tried, bracket = _search(target, options, varied, None)
+        tried, bracket = _search(target, options, varied, run_search, None)
     fit = tried.as_fit(varied.low, varied.high, bracket.fits, bracket.fails, bracket.settled)
     parameters = {name: value for name, value in fit.parameters.items() if name != varied.name}
     return replace(fit, largest=bracket.fits if bracket.settled else None, parameters=parameters)
 
 
 def _search(
-    target: Target, options: Options, varied: VariedRange, read: job.Varied | None
+    target: Target, options: Options, varied: VariedRange, run_search: Search, read: job.Varied | None
 ) -> tuple[TriedValues, Bracket]:
-    tried, run_search = TriedValues(target, options, varied.name), partial(search, varied.low, varied.high)
+    tried = TriedValues(target, options, varied.name)
     seen: dict[int, Answer] = {}
 
     def launch(value: int) -> Launch:

@@ -1,0 +1,74 @@
+"""The text report of `memcases estimate`: the verdict, what the peak holds, and what else fits."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from memcases.reports.text import oom_explanation
+from memcases.reports.text.advice import wrapped
+from memcases.reports.text.assumptions import MOST_SHOWN, could_move_verdict
+from memcases.reports.text.tables import aligned
+from memcases.reports.text.verdict import VERDICTS, gpus_in_words, reason
+from memcases.results.estimate import Alternative, Estimate, Largest
+from memcases.results.layout import Layout
+from memcases.results.run import Run
+from memcases.sizes import format_size
+
+
+def summary(run: Run, need: int | None, usable: int) -> str:
+    """Return the verdict on one line. `need` is None if the script failed."""
+    lead = f"{VERDICTS[run.verdict or 'unknown'].capitalize()} on {gpus_in_words(run)}"
+    if need is None or run.verdict not in ("fits", "does-not-fit"):
+        return f"{lead}: {reason(run)}"
+    where = " on the fullest" if run.gpu.count > 1 else ""
+    line = f"{lead}: it needs {format_size(need)}{where}, and torch can use {format_size(usable)}"
+    if run.verdict == "fits":
+        assumed = could_move_verdict(run)[:MOST_SHOWN]
+        return " ".join([f"{line}, which leaves {format_size(usable - need)}.", *assumed])
+    return f"{line}." if need > usable else f"{line}, but fragmentation takes more than the rest."
+
+
+def describe_estimate(estimate: Estimate) -> str:
+    held = oom_explanation.held(Layout(estimate.held, of_activations=estimate.of_activations))
+    # A space that doesn't break keeps each option with its value.
+    settings = (f"--{name.replace('_', '-')}\xa0{shlex.quote(str(value))}" for name, value in estimate.settings.items())
+    libraries = ", ".join(f"{name} {estimate.versions[name]}" for name in _LIBRARIES if name in estimate.versions)
+    lines = [
+        estimate.summary,
+        wrapped(f"At the peak: {held}.") if estimate.held else "",
+        _largest(estimate.largest) if estimate.largest else "",
+    ]
+    parts = [
+        "\n".join(filter(None, lines)),
+        _table("On the same GPUs, with", estimate.changes),
+        _table("With the same settings, on", estimate.setups),
+        wrapped(f"Settings: {' '.join(settings)}").replace("\xa0", " ")
+        + f"\nAll figures are virtual, with {libraries}. The script, which runs on real GPUs too: {estimate.script}",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+_LIBRARIES = ("torch", "transformers")
+
+
+def _largest(largest: Largest) -> str:
+    option = f"--{largest.setting}"
+    if largest.fits is None:
+        return f"No smaller {option} {'fits' if largest.settled else 'is known to fit'}."
+    if not largest.settled:
+        return f"The largest {option} that is known to fit is {largest.fits}."
+    beyond = f"and {largest.fails} doesn't" if largest.fails else "and no larger one was tried"
+    return f"The largest {option} that fits is {largest.fits}, {beyond}."
+
+
+def _table(title: str, tried: Sequence[Alternative]) -> str:
+    rows = [
+        (" ".join(each.options), *(_size(size) for size in (each.need, each.headroom)), VERDICTS[each.verdict])
+        for each in tried
+    ]
+    return aligned([(title, "needs", "leaves", ""), *rows]) if rows else ""
+
+
+def _size(size: int | None) -> str:
+    return "-" if size is None else format_size(size)

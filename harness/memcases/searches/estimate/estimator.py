@@ -1,0 +1,92 @@
+"""The search behind `estimate`: run the model's script, then find how much more would fit, or what would."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from memcases.errors import BadInput
+from memcases.hardware import GpuSpec
+from memcases.reports.text.estimate import summary
+from memcases.results.estimate import Alternative, Estimate, Largest
+from memcases.results.outputs import Outputs
+from memcases.runner.plan.flags import as_words
+from memcases.runner.plan.options import Options
+from memcases.scratch import scratch_folder
+from memcases.searches.estimate import alternatives
+from memcases.searches.estimate.settings import Settings, with_defaults
+from memcases.searches.estimate.trials import Tried, Trials
+from memcases.searches.fit.answers import as_if_uncaught
+from memcases.targets.models import Model
+
+SEARCHES = ("batch", "length", "none")
+_ONE_USUAL_GPU = GpuSpec(alternatives.USUAL_GPU, 1)
+
+
+def check(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | None) -> None:
+    """Raise BadInput for any mistake in the settings, before anything is built or written."""
+    with_defaults(asked, model, gpus or _ONE_USUAL_GPU)
+    if search == "length" and model.is_pipeline:
+        raise BadInput("a pipeline of diffusers' has no length. Give --search batch.")
+
+
+def estimate(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | None, options: Options) -> Estimate:
+    """Return the estimate, and save its script in `options.out`. Without `gpus`, it is for the smallest that fit.
+
+    `search` is one of SEARCHES. By default it is for the batch, if `gpus` are named.
+    """
+    assert options.out
+    with scratch_folder("memcases-estimate-", Path(tempfile.gettempdir())) as folder:
+        trials = Trials(model, options, folder)
+        base = trials.run(asked, gpus or _ONE_USUAL_GPU)
+        largest, changes, setups = None, [], []
+        if base.need and not gpus:
+            setups = list(alternatives.smallest_setups(trials, asked, base))
+            base = next((each for each in setups if each.attempt.fits), base)
+        if base.need and search != "none" and (gpus or search):
+            largest = _largest(trials, base, search)
+        if base.need and search != "none" and not base.attempt.fits:
+            changes = list(alternatives.leaner_settings(trials, asked, base))
+            setups = list(alternatives.other_gpus(trials, asked, base)) if gpus else setups
+        script = Outputs(options.out).copy_in(base.script.file, base.script.file.name)
+    found, run = base.attempt, as_if_uncaught(base.attempt.run)
+    return Estimate(
+        verdict=found.verdict,
+        need=base.need,
+        headroom=base.headroom,
+        script=str(script.absolute()),
+        model=model.name,
+        gpu=run.gpu,
+        settings=base.settings.given(),
+        summary=summary(run, base.need, found.usable),
+        usable=found.usable,
+        held=found.held if base.need else {},
+        of_activations=found.layout.of_activations if base.need else {},
+        largest=largest,
+        changes=[_alternative(each, _changed(each.settings, base.settings)) for each in changes],
+        setups=[_alternative(each, ["--gpu", str(each.gpus)]) for each in setups],
+        warnings=found.warnings,
+        assumptions=run.assumptions,
+        versions=run.versions,
+    )
+
+
+def _largest(trials: Trials, base: Tried, search: str | None) -> Largest | None:
+    """Search for the largest batch or length. By default it is the length if not even one row fits."""
+    if base.fixed > base.attempt.usable:
+        return None
+    is_too_long = not base.attempt.fits and base.settings.batch == 1 and base.settings.length
+    return trials.largest(base, search or ("length" if is_too_long else "batch"))
+
+
+def _changed(settings: Settings, base: Settings) -> list[str]:
+    """Return the options for the settings that both have and that differ."""
+    before = base.given()
+    changed = {name: value for name, value in settings.given().items() if before.get(name, value) != value}
+    words = as_words(replace(Settings(settings.task), **changed))
+    return words if "task" in changed else words[2:]
+
+
+def _alternative(tried: Tried, options: list[str]) -> Alternative:
+    return Alternative(options, tried.attempt.run.gpu, tried.attempt.verdict, tried.need, tried.headroom)

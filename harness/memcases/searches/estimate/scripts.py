@@ -1,0 +1,55 @@
+"""Write the script for a model and its settings: ordinary code, whose header (PEP 723) names its packages."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from memcases.environments.requirements import override
+from memcases.masking import mask
+from memcases.searches.estimate.settings import ATTENTIONS, OPTIMIZERS, Settings
+from memcases.targets.models import HEADS, Model
+
+# Every script names them all, so that one environment serves every model and task.
+PACKAGES = (
+    *("torch==2.16.0", "transformers==5.27.1", "accelerate==1.16.0", "peft==0.22.0", "bitsandbytes==0.51.0"),
+    *("diffusers==0.43.0", "torchvision==0.29.2", "sentencepiece", "protobuf"),
+)
+_FLASH_ATTENTION = "flash-attn==2.8.3"
+
+
+def script_text(model: Model, settings: Settings, gpu_count: int, requirements: Sequence[str] = ()) -> str:
+    """Return the script. `settings` have their defaults, and `requirements` add to or replace its packages."""
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    # Whatever a user typed goes through one of these, and so can only be a literal.
+    templates.filters.update(python=_literal, toml=lambda text: json.dumps(mask(text)))
+    packages = [*PACKAGES, *([_FLASH_ATTENTION] if settings.attention == "flash" else [])]
+    targets = settings.lora_targets or ""
+    name = "pipeline" if model.is_pipeline else "train" if settings.trains else "generate"
+    return templates.get_template(f"{name}.py.jinja").render(
+        vars(settings),
+        model=model.name,
+        packages=override(packages, requirements),
+        gpus=gpu_count,
+        trains=settings.trains,
+        is_encoder=settings.is_encoder,
+        loader=HEADS.get(settings.head or ""),
+        attention=ATTENTIONS.get(settings.attention or ""),
+        optimizer=OPTIMIZERS.get(settings.optimizer or ""),
+        quantize="4bit" if settings.task == "qlora" and not model.is_quantized else settings.quantize,
+        lora_targets=targets if targets == "all-linear" else [each.strip() for each in targets.split(",")],
+    )
+
+
+def _literal(value: str | list[str]) -> str:
+    """Return a Python literal in ASCII, in double quotes where that needs no escapes."""
+    return json.dumps(value) if "\\" not in json.dumps(value) else ascii(value)

@@ -1,0 +1,177 @@
+"""The options of `memcases estimate` that shape its script. `with_defaults` fills in and checks those not given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Annotated, Any
+
+from memcases.errors import BadInput
+from memcases.hardware import GpuSpec
+from memcases.runner.plan.flags import Flag, flags_of
+from memcases.targets.models import HEADS, Model
+from memcases.targets.parameters import Parameter
+
+TASKS = ("train", "lora", "qlora", "generate")
+# Each option's value, and the name that transformers has for it.
+OPTIMIZERS = {
+    "adamw": "adamw_torch_fused",
+    "adamw-foreach": "adamw_torch",
+    "adamw-8bit": "adamw_bnb_8bit",
+    "paged-adamw-8bit": "paged_adamw_8bit",
+    "adafactor": "adafactor",
+    "sgd": "sgd",
+}
+ATTENTIONS = {"auto": None, "sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
+MOST_ROWS, MOST_TOKENS = 1 << 14, 1 << 24
+# The first compute capability with bfloat16 and FlashAttention.
+AMPERE = (8, 0)
+
+_USUAL_LENGTH, _USUAL_NEW_TOKENS = 2048, 16
+
+
+def _number(name: str, help: str, most: int, least: int = 1) -> Flag:
+    return Flag(name, "N", help, partial(Parameter(least, "", least, most).accept, name))
+
+
+def _choice(name: str, choices: Iterable[str], help: str) -> Flag:
+    names = list(choices)
+    return Flag(name, "|".join(names), help, partial(Parameter(names[0], "", choices=names).accept, name))
+
+
+def _switch(name: str, help: str) -> Flag:
+    return _choice(name, ("on", "off"), help)
+
+
+_DROPOUT = partial(Parameter(0.05, "", 0, 1).accept, "--lora-dropout")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the script does. A field is None if it wasn't given or, after `with_defaults`, if it doesn't apply."""
+
+    task: Annotated[str, _choice("--task", TASKS, "train every weight, train adapters, or generate")]
+    batch: Annotated[int | None, _number("--batch", "rows in a batch, on each GPU (default: 1)", MOST_ROWS)] = None
+    length: Annotated[
+        int | None, _number("--length", "tokens in a row (default: 2048, or the model's limit)", MOST_TOKENS, 2)
+    ] = None
+    new_tokens: Annotated[
+        int | None, _number("--new-tokens", "how many of those are generated (default: 16)", MOST_TOKENS)
+    ] = None
+    padding: Annotated[str | None, _switch("--padding", "off is for packed rows, with no mask (default: on)")] = None
+    images: Annotated[
+        int | None, _number("--images", "images in a row, whose tokens add to --length (default: 1)", 1024, 0)
+    ] = None
+    image_size: Annotated[
+        int | None, _number("--image-size", "pixels on a side (default: 1024, or a pipeline's own)", 1 << 13, 8)
+    ] = None
+    head: Annotated[str | None, _choice("--head", HEADS, "what to load the model for (default: by its config)")] = None
+    dtype: Annotated[
+        str | None,
+        _choice(
+            "--dtype", ("bfloat16", "float16", "float32"), "of the weights (default: float32 to train, else 16 bits)"
+        ),
+    ] = None
+    autocast: Annotated[
+        str | None, _choice("--autocast", ("bfloat16", "float16", "off"), "mixed precision (default: 16 bits)")
+    ] = None
+    attention: Annotated[
+        str | None, _choice("--attention", ATTENTIONS, "auto is sdpa where the model has it (default: auto)")
+    ] = None
+    quantize: Annotated[
+        str | None, _choice("--quantize", ("off", "8bit", "4bit"), "generate with bitsandbytes (default: off)")
+    ] = None
+    offload: Annotated[str | None, _switch("--offload", "keep a pipeline's idle models on the host (default: off)")] = (
+        None
+    )
+    optimizer: Annotated[str | None, _choice("--optimizer", OPTIMIZERS, "(default: adamw, which is fused)")] = None
+    checkpointing: Annotated[
+        str | None, _switch("--checkpointing", "recompute activations (default: on, except for encoders)")
+    ] = None
+    lora_rank: Annotated[int | None, _number("--lora-rank", "(default: 16)", 1 << 14)] = None
+    lora_targets: Annotated[
+        str | None, Flag("--lora-targets", "NAMES", "such as q_proj,v_proj (default: all-linear)")
+    ] = None
+    lora_dropout: Annotated[float | None, Flag("--lora-dropout", "P", "(default: 0.05)", _DROPOUT)] = None
+    parallel: Annotated[
+        str | None, _choice("--parallel", ("fsdp", "ddp"), "how several GPUs train (default: fsdp)")
+    ] = None
+
+    @property
+    def trains(self) -> bool:
+        return self.task != "generate"
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.head in ("classification", "masked-lm")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def with_defaults(asked: Settings, model: Model, gpus: GpuSpec) -> Settings:
+    """Return the settings with every default that applies. Raises BadInput for one that doesn't apply or can't work."""
+    half = "bfloat16" if gpus.card.capability >= AMPERE else "float16"
+    if model.is_pipeline:
+        if asked.trains or gpus.count > 1:
+            raise BadInput(f"{model.name} is a pipeline of diffusers'. Give --task generate, and one GPU.")
+        defaults: dict[str, Any] = {"batch": 1, "image_size": None, "dtype": half, "offload": "off"}
+    else:
+        defaults = _transformers_defaults(replace(asked, head=asked.head or model.head), model, half)
+    for name in asked.given():
+        if name not in ("task", *defaults):
+            flag = flags_of(Settings)[name].name
+            raise BadInput(f"{flag} doesn't apply to --task {asked.task} with {model.name}. Leave it out.")
+    settings = Settings(**{**defaults, **asked.given()})
+    _check(settings, model, gpus)
+    return settings if gpus.count > 1 else replace(settings, parallel=None)
+
+
+def _transformers_defaults(asked: Settings, model: Model, half: str) -> dict[str, Any]:
+    if not asked.head:
+        raise BadInput(
+            f"the config of {model.name} names no architecture for text, or for images and text. If it is such a "
+            "model, give --head. Otherwise write a script for it, and use `memcases run --no-weights`."
+        )
+    length = min(_USUAL_LENGTH, model.context or _USUAL_LENGTH)
+    # RoBERTa's 514 positions hold 512 tokens.
+    length = length // 8 * 8 or length
+    defaults: dict[str, Any] = {"batch": 1, "length": length, "padding": "on", "head": asked.head}
+    defaults |= {"dtype": "float32" if asked.task == "train" else half, "attention": "auto"}
+    if asked.head == "image-text":
+        defaults |= {"images": 1} | ({} if asked.images == 0 else {"image_size": 1024})
+    if asked.trains:
+        autocast = half if asked.dtype in (None, "float32") else asked.dtype
+        defaults |= {"autocast": autocast, "optimizer": "adamw", "parallel": "fsdp"}
+        defaults["checkpointing"] = "off" if asked.is_encoder else "on"
+    elif not asked.is_encoder:
+        defaults["new_tokens"] = min(_USUAL_NEW_TOKENS, (asked.length or length) // 2)
+    if asked.task in ("lora", "qlora"):
+        defaults |= {"lora_rank": 16, "lora_targets": "all-linear", "lora_dropout": 0.05}
+    if not (asked.trains or model.is_quantized):
+        defaults["quantize"] = "off"
+    return defaults
+
+
+def _check(settings: Settings, model: Model, gpus: GpuSpec) -> None:
+    length = settings.length or 0
+    if model.context and length > model.context and not model.can_exceed_context:
+        raise BadInput(f"{model.name} has only {model.context:,} positions. Give a --length of at most that.")
+    if settings.new_tokens and settings.new_tokens >= length:
+        raise BadInput(f"--length counts the prompt and the new tokens. Give more than {settings.new_tokens:,}.")
+    if gpus.card.capability < AMPERE and "bfloat16" in (settings.dtype, settings.autocast):
+        raise BadInput(f"the {gpus.card.name} has no bfloat16. Give float16.")
+    if gpus.card.capability < AMPERE and settings.attention == "flash":
+        raise BadInput(f"FlashAttention 2 doesn't run on the {gpus.card.name}. Give --attention sdpa.")
+    if settings.task == "train" and settings.autocast == "float16" and settings.dtype != "float32":
+        raise BadInput(
+            "mixed precision in float16 trains only float32 weights. Give --dtype float32 or --autocast off."
+        )
+    if settings.task == "train" and model.is_quantized:
+        raise BadInput(f"{model.name} is quantized, so its weights can't be trained. Give --task qlora.")
+    if settings.images and model.lacks_processor:
+        raise BadInput(
+            f"{model.name} has no processor, which turns images into tokens. Add its processor's and its tokenizer's "
+            "files, or give --images 0."
+        )

@@ -1,0 +1,92 @@
+"""Run a model's script with some settings on some virtual GPUs, and search for its largest batch or length."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from memcases.hardware import GpuSpec
+from memcases.progress import say
+from memcases.protocol import roles
+from memcases.protocol.trials import Trial
+from memcases.reports.text.verdict import VERDICTS
+from memcases.results.estimate import Largest
+from memcases.runner.plan.flags import as_words
+from memcases.runner.plan.options import Options
+from memcases.searches.advise.attempts import Attempt, attempt
+from memcases.searches.estimate.scripts import script_text
+from memcases.searches.estimate.settings import MOST_ROWS, Settings, with_defaults
+from memcases.searches.fit.largest_search import Answer, Bracket, search_near
+from memcases.searches.fit.varied_value import VariedRange, find_largest, first_launch
+from memcases.sizes import format_size
+from memcases.targets.models import Model
+from memcases.targets.scripts import Script
+
+# Lengths are searched in steps of this many tokens, and up to this many if the config has no limit.
+_LENGTH_STEP, _LONGEST = 128, 1 << 17
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One script, and its run on GPUs that note their first OOM and then have no limit."""
+
+    # These have their defaults.
+    settings: Settings
+    gpus: GpuSpec
+    script: Script
+    options: Options
+    attempt: Attempt
+
+    @property
+    def need(self) -> int | None:
+        return None if self.attempt.failure() else self.attempt.peak
+
+    @property
+    def headroom(self) -> int | None:
+        return self.attempt.usable - self.attempt.peak if self.attempt.fits else None
+
+    @property
+    def fixed(self) -> int:
+        """The bytes at the peak that no smaller batch would save."""
+        return sum(self.attempt.held.get(role, 0) for role in (roles.PARAMETERS, roles.OPTIMIZER_STATE))
+
+
+class Trials:
+    """Makes the runs of one model. Their scripts are written in the temporary `folder`."""
+
+    def __init__(self, model: Model, options: Options, folder: Path) -> None:
+        self.model, self._options, self._folder = model, options, folder
+
+    def run(self, asked: Settings, gpus: GpuSpec) -> Tried:
+        settings = with_defaults(asked, self.model, gpus)
+        script = Script(Path(tempfile.mkdtemp(dir=self._folder), f"{settings.task}.py"))
+        script.file.write_text(script_text(self.model, settings, gpus.count, self._options.requirements), "utf-8")
+        # All ranks run the same code on the same shapes, and rank 0 has the largest shards.
+        ranks = gpus.count if settings.parallel else None
+        options = replace(self._options, gpu=str(gpus), ranks=ranks, live_ranks="0", no_weights=True)
+        say(f"Running {' '.join(as_words(asked))} on a virtual {gpus}")
+        found = attempt(replace(first_launch(script, options), trial=Trial()))
+        say(f"    {found.failure() or f'needs {format_size(found.peak)}: {VERDICTS[found.verdict]}'}")
+        return Tried(settings, gpus, script, options, found)
+
+    def largest(self, base: Tried, setting: str) -> Largest:
+        """Search for the largest `setting`, "batch" or "length": above the one of `base` if that fits, or else below."""
+        own, fits = getattr(base.settings, setting), base.attempt.fits
+        step, most = (1, MOST_ROWS) if setting == "batch" else (_LENGTH_STEP, self.model.context or _LONGEST)
+        least = 1 if setting == "batch" else (base.settings.new_tokens or 0) // step + 1
+        low, high = (own // step + 1, most // step) if fits else (least, (own - 1) // step)
+        # This only chooses where the search starts.
+        scale = (base.attempt.usable - base.fixed) / max(base.attempt.peak - base.fixed, 1)
+
+        def in_steps(probe: Callable[[int], Answer]) -> Bracket:
+            found = search_near(int(own * scale) // step, low, high, lambda steps: probe(steps * step))
+            return Bracket(found.fits and found.fits * step, found.fails and found.fails * step, found.settled)
+
+        known = Largest(setting, own if fits else None, own if base.attempt.needs_less else None, settled=True)
+        if low > high:
+            return known
+        options = replace(base.options, arguments=[f"--{setting}", f"{{{setting}}}"])
+        fit = find_largest(base.script, options, VariedRange(setting, low * step, high * step), in_steps)
+        return Largest(setting, fit.fits or known.fits, fit.fails or known.fails, fit.settled)
