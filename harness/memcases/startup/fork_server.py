@@ -119,6 +119,9 @@ def _wait_for_value(profiler: Profiler) -> None:
     with collector_paused():
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
+        # huggingface_hub keeps an idle connection after loading a model, and opens another when it needs one.
+        if close := getattr(sys.modules.get("huggingface_hub.utils._http"), "close_session", None):
+            close()
         offsets = _file_offsets(varied.socket)
         os.write(varied.socket, b"%d\n" % (offsets is not None and _is_alone(profiler)))
         if _serve(profiler, varied.socket, offsets or {}):

@@ -70,6 +70,10 @@ class Model:
         return any("rope" in key or "rotary" in key for key in self._text_config)
 
     @property
+    def has_experts(self) -> bool:
+        return any("experts" in key and value for key, value in self._text_config.items())
+
+    @property
     def is_quantized(self) -> bool:
         return bool(self.config.get("quantization_config") or self._text_config.get("quantization_config"))
 

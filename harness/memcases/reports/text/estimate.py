@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from memcases.reports.text import oom_explanation
 from memcases.reports.text.advice import wrapped
-from memcases.reports.text.assumptions import MOST_SHOWN, could_move_verdict
+from memcases.reports.text.assumptions import could_move_verdict
 from memcases.reports.text.tables import aligned
 from memcases.reports.text.verdict import VERDICTS, gpus_in_words, reason
 from memcases.results.estimate import Alternative, Estimate, Largest
 from memcases.results.layout import Layout
 from memcases.results.run import Run
 from memcases.sizes import format_size
+
+_LIBRARIES = ("torch", "transformers")
+# The assumptions that options can change. They are stated if the job is close to the limit.
+_OUTSIDE_TORCH = ("context", "nccl-buffers")
 
 
 def summary(run: Run, need: int | None, usable: int) -> str:
@@ -24,7 +29,8 @@ def summary(run: Run, need: int | None, usable: int) -> str:
     where = " on the fullest" if run.gpu.count > 1 else ""
     line = f"{lead}: it needs {format_size(need)}{where}, and torch can use {format_size(usable)}"
     if run.verdict == "fits":
-        assumed = could_move_verdict(run)[:MOST_SHOWN]
+        stated = {name: each for name, each in run.assumptions.items() if name in _OUTSIDE_TORCH}
+        assumed = could_move_verdict(replace(run, assumptions=stated))
         return " ".join([f"{line}, which leaves {format_size(usable - need)}.", *assumed])
     return f"{line}." if need > usable else f"{line}, but fragmentation takes more than the rest."
 
@@ -47,9 +53,6 @@ def describe_estimate(estimate: Estimate) -> str:
         + f"\nAll figures are virtual, with {libraries}. The script, which runs on real GPUs too: {estimate.script}",
     ]
     return "\n\n".join(filter(None, parts))
-
-
-_LIBRARIES = ("torch", "transformers")
 
 
 def _largest(largest: Largest) -> str:

@@ -13,7 +13,7 @@ from memcases.cloud_instances import INSTANCES
 from memcases.hardware import GPUS, LESS_COMMON, USUAL_NODE, GpuModel, GpuSpec, parse_gpus
 from memcases.searches.advise.other_gpus import rooms
 from memcases.searches.estimate.settings import AMPERE, Settings
-from memcases.searches.estimate.trials import Tried, Trials
+from memcases.searches.estimate.trials import Trials, Tried
 
 # Without --gpu, the need is first measured on this, and GPUs are added until none has to be larger.
 USUAL_GPU = GPUS["H100-80GB"]

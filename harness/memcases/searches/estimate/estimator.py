@@ -16,7 +16,7 @@ from memcases.runner.plan.options import Options
 from memcases.scratch import scratch_folder
 from memcases.searches.estimate import alternatives
 from memcases.searches.estimate.settings import Settings, with_defaults
-from memcases.searches.estimate.trials import Tried, Trials
+from memcases.searches.estimate.trials import Trials, Tried
 from memcases.searches.fit.answers import as_if_uncaught
 from memcases.targets.models import Model
 

@@ -93,7 +93,7 @@ class Settings:
     lora_targets: Annotated[
         str | None, Flag("--lora-targets", "NAMES", "such as q_proj,v_proj (default: all-linear)")
     ] = None
-    lora_dropout: Annotated[float | None, Flag("--lora-dropout", "P", "(default: 0.05)", _DROPOUT)] = None
+    lora_dropout: Annotated[float | None, Flag("--lora-dropout", "P", "(default: 0.05, or 0 with experts)", _DROPOUT)] = None
     parallel: Annotated[
         str | None, _choice("--parallel", ("fsdp", "ddp"), "how several GPUs train (default: fsdp)")
     ] = None
@@ -148,7 +148,8 @@ def _transformers_defaults(asked: Settings, model: Model, half: str) -> dict[str
     elif not asked.is_encoder:
         defaults["new_tokens"] = min(_USUAL_NEW_TOKENS, (asked.length or length) // 2)
     if asked.task in ("lora", "qlora"):
-        defaults |= {"lora_rank": 16, "lora_targets": "all-linear", "lora_dropout": 0.05}
+        # PEFT refuses dropout on the weights of experts.
+        defaults |= {"lora_rank": 16, "lora_targets": "all-linear", "lora_dropout": 0.0 if model.has_experts else 0.05}
     if not (asked.trains or model.is_quantized):
         defaults["quantize"] = "off"
     return defaults

@@ -72,7 +72,7 @@ class Trials:
         return Tried(settings, gpus, script, options, found)
 
     def largest(self, base: Tried, setting: str) -> Largest:
-        """Search for the largest `setting`, "batch" or "length": above the one of `base` if that fits, or else below."""
+        """Search for the largest `setting`, "batch" or "length": above that of `base` if it fits, or else below."""
         own, fits = getattr(base.settings, setting), base.attempt.fits
         step, most = (1, MOST_ROWS) if setting == "batch" else (_LENGTH_STEP, self.model.context or _LONGEST)
         least = 1 if setting == "batch" else (base.settings.new_tokens or 0) // step + 1
