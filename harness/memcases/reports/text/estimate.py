@@ -10,15 +10,16 @@ from memcases.reports.text import oom_explanation
 from memcases.reports.text.advice import wrapped
 from memcases.reports.text.assumptions import could_move_verdict
 from memcases.reports.text.tables import aligned
-from memcases.reports.text.verdict import VERDICTS, gpus_in_words, reason
+from memcases.reports.text.verdict import VERDICTS, gpus_in_words, reason, remarks
 from memcases.results.estimate import Alternative, Estimate, Largest
 from memcases.results.layout import Layout
 from memcases.results.run import Run
 from memcases.sizes import format_size
 
 _LIBRARIES = ("torch", "transformers")
-# The assumptions that options can change. They are stated if the job is close to the limit.
-_OUTSIDE_TORCH = ("context", "nccl-buffers")
+# The assumptions about memory that torch doesn't count. The first two are stated only if the job is close to the limit.
+_OUTSIDE_TORCH = ("context", "nccl-buffers", "paged")
+_HOW_TO_GO_ON = "estimate.log has its output. You can edit the script, and measure it with `memcases run --no-weights`."
 
 
 def summary(run: Run, need: int | None, usable: int) -> str:
@@ -31,7 +32,7 @@ def summary(run: Run, need: int | None, usable: int) -> str:
     if run.verdict == "fits":
         stated = {name: each for name, each in run.assumptions.items() if name in _OUTSIDE_TORCH}
         assumed = could_move_verdict(replace(run, assumptions=stated))
-        return " ".join([f"{line}, which leaves {format_size(usable - need)}.", *assumed])
+        return " ".join([f"{line}, which leaves {format_size(usable - need)}.", *assumed, *remarks(run)])
     return f"{line}." if need > usable else f"{line}, but fragmentation takes more than the rest."
 
 
@@ -43,12 +44,13 @@ def describe_estimate(estimate: Estimate) -> str:
     lines = [
         estimate.summary,
         wrapped(f"At the peak: {held}.") if estimate.held else "",
+        _HOW_TO_GO_ON if estimate.need is None else "",
         _largest(estimate.largest) if estimate.largest else "",
     ]
     parts = [
         "\n".join(filter(None, lines)),
         _table("On the same GPUs, with", estimate.changes),
-        _table("With the same settings, on", estimate.setups),
+        _table("With the same options, on", estimate.setups),
         wrapped(f"Settings: {' '.join(settings)}").replace("\xa0", " ")
         + f"\nAll figures are virtual, with {libraries}. The script, which runs on real GPUs too: {estimate.script}",
     ]

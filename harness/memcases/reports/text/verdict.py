@@ -43,7 +43,7 @@ def reason(run: Run) -> str:
         what = "failed" if run.outcome == "error" else "timed out"
         sentences = [f"the run {what}{_after_steps(run)}, so the job's peak wasn't seen: {_first_line(run.error)}"]
     elif judgment.verdict == "fits":
-        sentences = [_peak(run), _work(run), *_remarks(run)]
+        sentences = [_peak(run), _work(run), *remarks(run)]
     elif judgment.verdict == "does-not-fit":
         sentences = [_failure(run, judgment)]
     else:
@@ -142,16 +142,16 @@ def _doubt(warning: RunWarning, run: Run) -> str:
     return warning.sentence
 
 
-def _remarks(run: Run) -> list[str]:
+def remarks(run: Run) -> list[str]:
     """Return what a user must know of a job that fits: that it retried, is offloaded, or leaks."""
-    remarks = []
+    said = []
     if recovery := run.recovery:
         times = "once" if recovery.refusals == 1 else f"{recovery.refusals:,} times"
         size = f"batch of {_shape(recovery.batch)}" if recovery.batch else f"request of {format_size(recovery.request)}"
         retry = f"with a {size}" if recovery.kind == "smaller" else "at the same size"
-        remarks.append(f"It ran out of memory {times}, and finished by retrying {retry}.")
-    remarks += [warning.sentence for warning in run.warnings if warning.name in SLOWER]
-    return remarks + [leaks.sentence(leak, run.gpu.kind) for leak in leaks_of(run)[:1]]
+        said.append(f"It ran out of memory {times}, and finished by retrying {retry}.")
+    said += [warning.sentence for warning in run.warnings if warning.name in SLOWER]
+    return said + [leaks.sentence(leak, run.gpu.kind) for leak in leaks_of(run)[:1]]
 
 
 def _failure(run: Run, judgment: Judgment) -> str:

@@ -5,50 +5,47 @@ Sizes only choose what is worth running. Nothing is said to fit unless it was ru
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from memcases.cloud_instances import INSTANCES
 from memcases.hardware import GPUS, LESS_COMMON, USUAL_NODE, GpuModel, GpuSpec, parse_gpus
 from memcases.searches.advise.other_gpus import rooms
-from memcases.searches.estimate.settings import AMPERE, Settings
+from memcases.searches.estimate.settings import AMPERE, Settings, half_precision
 from memcases.searches.estimate.trials import Trials, Tried
 
 # Without --gpu, the need is first measured on this, and GPUs are added until none has to be larger.
 USUAL_GPU = GPUS["H100-80GB"]
 _COUNTS = [1 << power for power in range(9)]
-# After a GPU that didn't fit, the next to be tried has this many times its memory. So has one that is worth listing.
+# After a GPU that didn't fit, the next to be tried has this many times its memory. More GPUs must save as much.
 _LARGER = 1.1
+_ADAMW = ("adamw", "adamw-foreach")
 _RENTED = {parse_gpus(gpus).card.name for gpus in INSTANCES.values()}
 
 
 def leaner_settings(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tried]:
-    """Yield runs on the same GPUs, each with one more change than the last, until one fits."""
-    last = base
-    while not last.attempt.fits and (change := _next_change(last.settings, base.gpus, trials.model.is_quantized)):
-        asked = replace(asked, **change)
-        yield (last := trials.run(asked, base.gpus))
-
-
-def _next_change(now: Settings, gpus: GpuSpec, is_quantized: bool) -> dict[str, Any] | None:
-    """Return the next way to save memory. Those that keep the results come first."""
-    half = "bfloat16" if gpus.card.capability >= AMPERE else "float16"
-    changes: list[tuple[bool, dict[str, Any]]] = [
-        (now.checkpointing == "off", {"checkpointing": "on"}),
-        (now.attention == "eager", {"attention": "auto"}),
-        (now.parallel == "ddp", {"parallel": "fsdp"}),
-        (now.offload == "off", {"offload": "on"}),
-        (now.dtype == "float32" and (now.task != "train" or now.autocast == "bfloat16"), {"dtype": half}),
-        (
-            now.task == "train" and now.optimizer in ("adamw", "adamw-foreach") and not now.parallel,
-            {"optimizer": "adamw-8bit"},
-        ),
-        (now.task == "train", {"task": "lora"}),
-        (now.task == "lora" and not is_quantized, {"task": "qlora"}),
-        (now.quantize in ("off", "8bit"), {"quantize": "4bit"}),
+    """Yield runs on the same GPUs, each with one more change than the last, until one has room."""
+    half = half_precision(base.gpus)
+    # When each change applies. Those that keep the results come first.
+    changes: list[tuple[Callable[[Settings], bool], dict[str, Any]]] = [
+        (lambda now: now.checkpointing == "off", {"checkpointing": "on"}),
+        (lambda now: now.attention == "eager", {"attention": "auto"}),
+        (lambda now: now.parallel == "ddp", {"parallel": "fsdp"}),
+        (lambda now: now.offload == "off", {"offload": "on"}),
+        (lambda now: now.dtype == "float32" and (now.task != "train" or now.autocast == "bfloat16"), {"dtype": half}),
+        (lambda now: now.task == "train" and now.optimizer in _ADAMW and not now.parallel, {"optimizer": "adamw-8bit"}),
+        (lambda now: now.task == "train", {"task": "lora"}),
+        (lambda now: now.task == "lora" and not trials.model.is_quantized, {"task": "qlora"}),
+        (lambda now: now.quantize in ("off", "8bit"), {"quantize": "4bit"}),
     ]
-    return next((change for applies, change in changes if applies), None)
+    last = base
+    for applies, change in changes:
+        if last.lacks_memory and applies(last.settings):
+            yield (tried := trials.run(replace(asked, **change), base.gpus))
+            # A change that the model doesn't support is left out of the later runs.
+            if tried.need:
+                asked, last = replace(asked, **change), tried
 
 
 def smallest_setups(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tried]:
@@ -57,7 +54,7 @@ def smallest_setups(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tr
     for sample in _on_more_gpus(trials, asked, base, most_room):
         tried = list(_smallest_gpus(trials, asked, sample))
         yield from tried
-        if any(each.attempt.fits and each.gpus.card.total <= USUAL_GPU.total for each in tried):
+        if any(each.fits and each.gpus.card.total <= USUAL_GPU.total for each in tried):
             return
 
 
@@ -67,7 +64,7 @@ def other_gpus(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tried]:
     for tried in _on_more_gpus(trials, asked, base, base.attempt.usable):
         if tried is not base:
             yield tried
-        if tried.attempt.fits:
+        if tried.fits:
             return
 
 
@@ -81,27 +78,30 @@ def _on_more_gpus(trials: Trials, asked: Settings, base: Tried, room: int) -> It
         is_worth_a_run = count > last.gpus.count and last.attempt.peak * last.gpus.count / count <= room
         if is_worth_a_run and (asked.trains or count <= USUAL_NODE):
             yield (tried := trials.run(asked, replace(base.gpus, count=count)))
-            if not tried.need or (tried.need * _LARGER > last.attempt.peak):
+            if not (tried.fits or tried.lacks_memory) or tried.attempt.peak * _LARGER > last.attempt.peak:
                 return
             last = tried
 
 
 def _smallest_gpus(trials: Trials, asked: Settings, sample: Tried, above: float = 0) -> Iterator[Tried]:
     """Yield runs on as many GPUs as `sample` had: up to the smallest that fits, and the smallest that clouds rent."""
-    if not sample.need or sample.attempt.verdict_with_room != "fits":
+    if not (sample.fits or sample.lacks_memory):
         return
     room, needs_cloud = rooms(sample.gpus), False
     # NCCL's buffers, for one, take as much of any GPU.
     outside = sample.gpus.card.total - sample.gpus.context - sample.attempt.usable
     for gpu in sorted(filter(_is_candidate, GPUS.values()), key=lambda gpu: room[gpu.name]):
-        if gpu.total <= above or room[gpu.name] - outside < sample.need or (needs_cloud and gpu.name not in _RENTED):
-            continue
         is_known = gpu == sample.gpus.card
+        is_too_small = gpu.total <= above or room[gpu.name] - outside < sample.attempt.peak
+        if (is_too_small and not (is_known and sample.fits)) or (needs_cloud and gpu.name not in _RENTED):
+            continue
         yield (tried := sample if is_known else trials.run(asked, GpuSpec(gpu, sample.gpus.count)))
-        if not tried.need or (tried.attempt.fits and gpu.name in _RENTED):
+        if tried.lacks_memory:
+            above = gpu.total * _LARGER
+        elif tried.fits and gpu.name not in _RENTED:
+            needs_cloud = True
+        else:
             return
-        needs_cloud |= tried.attempt.fits
-        above = above if tried.attempt.fits else gpu.total * _LARGER
 
 
 def _is_candidate(gpu: GpuModel) -> bool:

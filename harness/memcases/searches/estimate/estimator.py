@@ -8,6 +8,7 @@ from pathlib import Path
 
 from memcases.errors import BadInput
 from memcases.hardware import GpuSpec
+from memcases.protocol import roles
 from memcases.reports.text.estimate import summary
 from memcases.results.estimate import Alternative, Estimate, Largest
 from memcases.results.outputs import Outputs
@@ -17,7 +18,6 @@ from memcases.scratch import scratch_folder
 from memcases.searches.estimate import alternatives
 from memcases.searches.estimate.settings import Settings, with_defaults
 from memcases.searches.estimate.trials import Trials, Tried
-from memcases.searches.fit.answers import as_if_uncaught
 from memcases.targets.models import Model
 
 SEARCHES = ("batch", "length", "none")
@@ -41,20 +41,20 @@ def estimate(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | 
         trials = Trials(model, options, folder)
         base = trials.run(asked, gpus or _ONE_USUAL_GPU)
         largest, changes, setups = None, [], []
-        if base.need and not gpus:
+        if not gpus and (base.fits or base.lacks_memory):
             setups = list(alternatives.smallest_setups(trials, asked, base))
-            base = next((each for each in setups if each.attempt.fits), base)
-        if base.need and search != "none" and (gpus or search):
+            base = next((each for each in setups if each.fits), base)
+        if search != "none" and (gpus or search) and (base.fits or base.lacks_memory):
             largest = _largest(trials, base, search)
-        if base.need and search != "none" and not base.attempt.fits:
+        if search != "none" and base.lacks_memory:
             changes = list(alternatives.leaner_settings(trials, asked, base))
             setups = list(alternatives.other_gpus(trials, asked, base)) if gpus else setups
         script = Outputs(options.out).copy_in(base.script.file, base.script.file.name)
-    found, run = base.attempt, as_if_uncaught(base.attempt.run)
+    found, run = base.attempt, base.run
     return Estimate(
-        verdict=found.verdict,
+        verdict=base.verdict,
         need=base.need,
-        headroom=base.headroom,
+        headroom=run.headroom,
         script=str(script.absolute()),
         model=model.name,
         gpu=run.gpu,
@@ -74,9 +74,9 @@ def estimate(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | 
 
 def _largest(trials: Trials, base: Tried, search: str | None) -> Largest | None:
     """Search for the largest batch or length. By default it is the length if not even one row fits."""
-    if base.fixed > base.attempt.usable:
+    if base.held(roles.PARAMETERS, roles.GRADIENTS, roles.OPTIMIZER_STATE) > base.attempt.usable:
         return None
-    is_too_long = not base.attempt.fits and base.settings.batch == 1 and base.settings.length
+    is_too_long = not base.fits and base.settings.batch == 1 and base.settings.length
     return trials.largest(base, search or ("length" if is_too_long else "batch"))
 
 
@@ -89,4 +89,4 @@ def _changed(settings: Settings, base: Settings) -> list[str]:
 
 
 def _alternative(tried: Tried, options: list[str]) -> Alternative:
-    return Alternative(options, tried.attempt.run.gpu, tried.attempt.verdict, tried.need, tried.headroom)
+    return Alternative(options, tried.run.gpu, tried.verdict, tried.need, tried.run.headroom)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from memcases.errors import BadInput
-from memcases.hardware import GpuSpec
+from memcases.hardware import MOST_IN_A_NODE, GpuSpec
 from memcases.runner.plan.flags import Flag, flags_of
 from memcases.targets.models import HEADS, Model
 from memcases.targets.parameters import Parameter
@@ -85,15 +85,20 @@ class Settings:
     offload: Annotated[str | None, _switch("--offload", "keep a pipeline's idle models on the host (default: off)")] = (
         None
     )
-    optimizer: Annotated[str | None, _choice("--optimizer", OPTIMIZERS, "(default: adamw, which is fused)")] = None
+    optimizer: Annotated[
+        str | None, _choice("--optimizer", OPTIMIZERS, "adamw is torch's fused one (default: adamw)")
+    ] = None
     checkpointing: Annotated[
         str | None, _switch("--checkpointing", "recompute activations (default: on, except for encoders)")
     ] = None
-    lora_rank: Annotated[int | None, _number("--lora-rank", "(default: 16)", 1 << 14)] = None
+    lora_rank: Annotated[int | None, _number("--lora-rank", "of the adapters (default: 16)", 1 << 14)] = None
     lora_targets: Annotated[
-        str | None, Flag("--lora-targets", "NAMES", "such as q_proj,v_proj (default: all-linear)")
+        str | None,
+        Flag("--lora-targets", "NAMES", "the layers that get adapters, such as q_proj,v_proj (default: all-linear)"),
     ] = None
-    lora_dropout: Annotated[float | None, Flag("--lora-dropout", "P", "(default: 0.05, or 0 with experts)", _DROPOUT)] = None
+    lora_dropout: Annotated[
+        float | None, Flag("--lora-dropout", "P", "of the adapters (default: 0.05, or 0 with experts)", _DROPOUT)
+    ] = None
     parallel: Annotated[
         str | None, _choice("--parallel", ("fsdp", "ddp"), "how several GPUs train (default: fsdp)")
     ] = None
@@ -110,9 +115,13 @@ class Settings:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
+def half_precision(gpus: GpuSpec) -> str:
+    return "bfloat16" if gpus.card.capability >= AMPERE else "float16"
+
+
 def with_defaults(asked: Settings, model: Model, gpus: GpuSpec) -> Settings:
     """Return the settings with every default that applies. Raises BadInput for one that doesn't apply or can't work."""
-    half = "bfloat16" if gpus.card.capability >= AMPERE else "float16"
+    half = half_precision(gpus)
     if model.is_pipeline:
         if asked.trains or gpus.count > 1:
             raise BadInput(f"{model.name} is a pipeline of diffusers'. Give --task generate, and one GPU.")
@@ -171,6 +180,8 @@ def _check(settings: Settings, model: Model, gpus: GpuSpec) -> None:
         )
     if settings.task == "train" and model.is_quantized:
         raise BadInput(f"{model.name} is quantized, so its weights can't be trained. Give --task qlora.")
+    if not settings.trains and gpus.count > MOST_IN_A_NODE:
+        raise BadInput(f"generation is one process on one node. Give at most {MOST_IN_A_NODE} GPUs.")
     if settings.images and model.lacks_processor:
         raise BadInput(
             f"{model.name} has no processor, which turns images into tokens. Add its processor's and its tokenizer's "

@@ -13,11 +13,13 @@ from memcases.protocol import roles
 from memcases.protocol.trials import Trial
 from memcases.reports.text.verdict import VERDICTS
 from memcases.results.estimate import Largest
+from memcases.results.run import Run, Verdict
 from memcases.runner.plan.flags import as_words
 from memcases.runner.plan.options import Options
 from memcases.searches.advise.attempts import Attempt, attempt
 from memcases.searches.estimate.scripts import script_text
 from memcases.searches.estimate.settings import MOST_ROWS, Settings, with_defaults
+from memcases.searches.fit.answers import as_if_uncaught
 from memcases.searches.fit.largest_search import Answer, Bracket, search_near
 from memcases.searches.fit.varied_value import VariedRange, find_largest, first_launch
 from memcases.sizes import format_size
@@ -40,17 +42,33 @@ class Tried:
     attempt: Attempt
 
     @property
+    def run(self) -> Run:
+        """The run as it would end on GPUs with their limit. One that the host stopped says nothing about those."""
+        run = self.attempt.run
+        return as_if_uncaught(replace(run, outcome="error") if run.outcome == "oom" and not run.oom else run)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.run.verdict or "unknown"
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict == "fits"
+
+    @property
     def need(self) -> int | None:
         return None if self.attempt.failure() else self.attempt.peak
 
     @property
-    def headroom(self) -> int | None:
-        return self.attempt.usable - self.attempt.peak if self.attempt.fits else None
+    def lacks_memory(self) -> bool:
+        """Whether it ran to its end, and doesn't fit or is unknown only for want of room."""
+        found = self.attempt
+        depends_on_routing = any(each.name == "uneven-routing" for each in found.warnings)
+        is_about_room = found.needs_less or depends_on_routing or found.verdict_with_room == "fits"
+        return bool(self.need) and not self.fits and is_about_room
 
-    @property
-    def fixed(self) -> int:
-        """The bytes at the peak that no smaller batch would save."""
-        return sum(self.attempt.held.get(role, 0) for role in (roles.PARAMETERS, roles.OPTIMIZER_STATE))
+    def held(self, *categories: str) -> int:
+        return sum(self.attempt.held.get(each, 0) for each in categories)
 
 
 class Trials:
@@ -73,20 +91,24 @@ class Trials:
 
     def largest(self, base: Tried, setting: str) -> Largest:
         """Search for the largest `setting`, "batch" or "length": above that of `base` if it fits, or else below."""
-        own, fits = getattr(base.settings, setting), base.attempt.fits
+        own, fits = getattr(base.settings, setting), base.fits
         step, most = (1, MOST_ROWS) if setting == "batch" else (_LENGTH_STEP, self.model.context or _LONGEST)
         least = 1 if setting == "batch" else (base.settings.new_tokens or 0) // step + 1
         low, high = (own // step + 1, most // step) if fits else (least, (own - 1) // step)
         # This only chooses where the search starts.
-        scale = (base.attempt.usable - base.fixed) / max(base.attempt.peak - base.fixed, 1)
+        fixed = base.held(roles.PARAMETERS, roles.OPTIMIZER_STATE)
+        scale = (base.attempt.usable - fixed) / max(base.attempt.peak - fixed, 1)
 
         def in_steps(probe: Callable[[int], Answer]) -> Bracket:
             found = search_near(int(own * scale) // step, low, high, lambda steps: probe(steps * step))
             return Bracket(found.fits and found.fits * step, found.fails and found.fails * step, found.settled)
 
-        known = Largest(setting, own if fits else None, own if base.attempt.needs_less else None, settled=True)
+        known = Largest(
+            setting, own if fits else None, own if base.attempt.needs_less else None, base.verdict != "unknown"
+        )
         if low > high:
             return known
         options = replace(base.options, arguments=[f"--{setting}", f"{{{setting}}}"])
         fit = find_largest(base.script, options, VariedRange(setting, low * step, high * step), in_steps)
-        return Largest(setting, fit.fits or known.fits, fit.fails or known.fails, fit.settled)
+        is_settled = fit.settled and (known.settled or fit.fails is not None)
+        return Largest(setting, fit.fits or known.fits, fit.fails or known.fails, is_settled)
