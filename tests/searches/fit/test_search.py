@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memcases.searches.fit.largest_search import DOUBTFUL, MOST_UNJUDGED, Bracket, search
+from memcases.searches.fit.largest_search import DOUBTFUL, MOST_UNJUDGED, Bracket, search, search_near
 
 quickly = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
@@ -25,6 +25,16 @@ def test_a_threshold_is_found_in_logarithmically_many_runs(low, width, data):
     bracket, asked = searched(low, high, lambda value: value <= limit)
     assert bracket == Bracket(limit if limit >= low else None, limit + 1 if limit < high else None, True)
     assert len(asked) <= 2 + width.bit_length()
+
+
+@quickly
+@given(guess=st.integers(-5, 3000), limit=st.integers(0, 1000))
+def test_a_search_from_any_guess_finds_the_threshold_and_stays_near_both(guess, limit):
+    asked = []
+    bracket = search_near(guess, 1, 1000, lambda value: asked.append(value) or value <= limit)
+    assert bracket == Bracket(limit or None, limit + 1 if limit < 1000 else None, True)
+    assert len(set(asked)) == len(asked)
+    assert 1 <= min(asked) <= max(asked) <= min(1000, max(guess, 2 * limit + 1))
 
 
 @quickly

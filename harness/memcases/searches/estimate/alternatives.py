@@ -35,8 +35,8 @@ def leaner_settings(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tr
         (lambda now: now.offload == "off", {"offload": "on"}),
         (lambda now: now.dtype == "float32" and (now.task != "train" or now.autocast == "bfloat16"), {"dtype": half}),
         (lambda now: now.task == "train" and now.optimizer in _ADAMW and not now.parallel, {"optimizer": "adamw-8bit"}),
-        (lambda now: now.task == "train", {"task": "lora"}),
-        (lambda now: now.task == "lora" and not trials.model.is_quantized, {"task": "qlora"}),
+        (lambda now: now.task == "train", {"task": "lora", "dtype": half}),
+        (lambda now: now.task == "lora" and not trials.model.is_quantized, {"task": "qlora", "dtype": half}),
         (lambda now: now.quantize in ("off", "8bit"), {"quantize": "4bit"}),
     ]
     last = base

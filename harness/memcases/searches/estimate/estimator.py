@@ -64,7 +64,7 @@ def estimate(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | 
         held=found.held if base.need else {},
         of_activations=found.layout.of_activations if base.need else {},
         largest=largest,
-        changes=[_alternative(each, _changed(each.settings, base.settings)) for each in changes],
+        changes=[_alternative(each, _added_options(each.asked, asked)) for each in changes],
         setups=[_alternative(each, ["--gpu", str(each.gpus)]) for each in setups],
         warnings=found.warnings,
         assumptions=run.assumptions,
@@ -80,10 +80,9 @@ def _largest(trials: Trials, base: Tried, search: str | None) -> Largest | None:
     return trials.largest(base, search or ("length" if is_too_long else "batch"))
 
 
-def _changed(settings: Settings, base: Settings) -> list[str]:
-    """Return the options for the settings that both have and that differ."""
-    before = base.given()
-    changed = {name: value for name, value in settings.given().items() if before.get(name, value) != value}
+def _added_options(settings: Settings, asked: Settings) -> list[str]:
+    """Return the options that turn `asked` into `settings`."""
+    changed = {name: value for name, value in settings.given().items() if value != getattr(asked, name)}
     words = as_words(replace(Settings(settings.task), **changed))
     return words if "task" in changed else words[2:]
 

@@ -70,7 +70,9 @@ class Settings:
     dtype: Annotated[
         str | None,
         _choice(
-            "--dtype", ("bfloat16", "float16", "float32"), "of the weights (default: float32 to train, else 16 bits)"
+            "--dtype",
+            ("bfloat16", "float16", "float32"),
+            "of the weights (default: float32 for train and qlora, else 16 bits)",
         ),
     ] = None
     autocast: Annotated[
@@ -147,7 +149,9 @@ def _transformers_defaults(asked: Settings, model: Model, half: str) -> dict[str
     # RoBERTa's 514 positions hold 512 tokens.
     length = length // 8 * 8 or length
     defaults: dict[str, Any] = {"batch": 1, "length": length, "padding": "on", "head": asked.head}
-    defaults |= {"dtype": "float32" if asked.task == "train" else half, "attention": "auto"}
+    # PEFT's prepare_model_for_kbit_training casts whatever isn't quantized to float32. Experts are too large for that.
+    is_full_precision = asked.task == "train" or (asked.task == "qlora" and not model.has_experts)
+    defaults |= {"dtype": "float32" if is_full_precision else half, "attention": "auto"}
     if asked.head == "image-text":
         defaults |= {"images": 1} | ({} if asked.images == 0 else {"image_size": 1024})
     if asked.trains:

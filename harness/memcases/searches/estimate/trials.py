@@ -34,7 +34,8 @@ _LENGTH_STEP, _LONGEST = 128, 1 << 17
 class Tried:
     """One script, and its run on GPUs that note their first OOM and then have no limit."""
 
-    # These have their defaults.
+    asked: Settings
+    # The same, with their defaults.
     settings: Settings
     gpus: GpuSpec
     script: Script
@@ -87,7 +88,7 @@ class Trials:
         say(f"Running {' '.join(as_words(asked))} on a virtual {gpus}")
         found = attempt(replace(first_launch(script, options), trial=Trial()))
         say(f"    {found.failure() or f'needs {format_size(found.peak)}: {VERDICTS[found.verdict]}'}")
-        return Tried(settings, gpus, script, options, found)
+        return Tried(asked, settings, gpus, script, options, found)
 
     def largest(self, base: Tried, setting: str) -> Largest:
         """Search for the largest `setting`, "batch" or "length": above that of `base` if it fits, or else below."""
