@@ -57,6 +57,11 @@ def test_gpus_are_added_until_usual_ones_are_enough(search):
     assert verdicts(tried) == [("8xB200-180GB", True), ("16xH100PCIe-80GB", True), ("16xH100-80GB", True)]
 
 
+def test_more_gpus_of_a_size_that_already_fits_arent_listed(search):
+    tried = search(smallest_setups, Settings("train"), "H100", lambda settings, count: 100 + 30 / count)
+    assert verdicts(tried) == [("1xH200-141GB", True)]
+
+
 def test_a_job_that_doesnt_fit_gets_a_larger_gpu_and_more_of_its_own(search):
     tried = search(other_gpus, Settings("train"), "L4", lambda settings, count: 120 / count + 10)
     assert verdicts(tried) == [("1xH200-141GB", True), ("8xL4-24GB", False), ("16xL4-24GB", True)]

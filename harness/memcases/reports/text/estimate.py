@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
+from memcases.analysis.verdict import leaks_of
 from memcases.reports.text import oom_explanation
 from memcases.reports.text.advice import wrapped
 from memcases.reports.text.assumptions import could_move_verdict
@@ -32,7 +33,8 @@ def summary(run: Run, need: int | None, usable: int) -> str:
     if run.verdict == "fits":
         stated = {name: each for name, each in run.assumptions.items() if name in _OUTSIDE_TORCH}
         assumed = could_move_verdict(replace(run, assumptions=stated))
-        return " ".join([f"{line}, which leaves {format_size(usable - need)}.", *assumed, *remarks(run)])
+        on_gpus = replace(run, growth=None, other_growth=[each for each in leaks_of(run) if each.card is not None])
+        return " ".join([f"{line}, which leaves {format_size(usable - need)}.", *assumed, *remarks(on_gpus)])
     return f"{line}." if need > usable else f"{line}, but fragmentation takes more than the rest."
 
 

@@ -5,6 +5,7 @@ Sizes only choose what is worth running. Nothing is said to fit unless it was ru
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -50,11 +51,13 @@ def leaner_settings(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tr
 
 def smallest_setups(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tried]:
     """Yield runs on the smallest GPUs that may do, in rising counts, until they fit none larger than USUAL_GPU."""
-    most_room = max(rooms(base.gpus).values())
+    most_room, smallest = max(rooms(base.gpus).values()), math.inf
     for sample in _on_more_gpus(trials, asked, base, most_room):
-        tried = list(_smallest_gpus(trials, asked, sample))
+        # More GPUs are worth listing only if they are smaller.
+        tried = list(_smallest_gpus(trials, asked, sample, below=smallest))
         yield from tried
-        if any(each.fits and each.gpus.card.total <= USUAL_GPU.total for each in tried):
+        smallest = min([smallest, *(each.gpus.card.total for each in tried if each.fits)])
+        if smallest <= USUAL_GPU.total:
             return
 
 
@@ -83,7 +86,9 @@ def _on_more_gpus(trials: Trials, asked: Settings, base: Tried, room: int) -> It
             last = tried
 
 
-def _smallest_gpus(trials: Trials, asked: Settings, sample: Tried, above: float = 0) -> Iterator[Tried]:
+def _smallest_gpus(
+    trials: Trials, asked: Settings, sample: Tried, above: float = 0, below: float = math.inf
+) -> Iterator[Tried]:
     """Yield runs on as many GPUs as `sample` had: up to the smallest that fits, and the smallest that clouds rent."""
     if not (sample.fits or sample.lacks_memory):
         return
@@ -91,6 +96,8 @@ def _smallest_gpus(trials: Trials, asked: Settings, sample: Tried, above: float 
     # NCCL's buffers, for one, take as much of any GPU.
     outside = sample.gpus.card.total - sample.gpus.context - sample.attempt.usable
     for gpu in sorted(filter(_is_candidate, GPUS.values()), key=lambda gpu: room[gpu.name]):
+        if gpu.total >= below:
+            return
         is_known = gpu == sample.gpus.card
         is_too_small = gpu.total <= above or room[gpu.name] - outside < sample.attempt.peak
         if (is_too_small and not (is_known and sample.fits)) or (needs_cloud and gpu.name not in _RENTED):
