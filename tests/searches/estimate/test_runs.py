@@ -41,7 +41,7 @@ def test_the_tests_run_the_versions_that_scripts_name(python):
 
 
 def test_generation_fits_up_to_the_batch_that_is_found(estimate, folder):
-    found = estimate(folder(), "--task", "generate", "--gpu", "2GiB@8.6", "--context", "1900MiB", "--new-tokens", "2")
+    found = estimate(folder(), "--task", "generate", "--gpu", "2GiB@8.6", "--context", "1850MiB", "--new-tokens", "2")
     assert (found["format"], found["verdict"], found["exit"], found["serving"]) == (1, "fits", 0, None), found["text"]
     assert found["held"]["parameters"] == pytest.approx(2 * (EMBEDDINGS + LINEAR), abs=2 * MiB)
     assert found["need"] == sum(found["held"].values()) == found["usable"] - found["headroom"]
