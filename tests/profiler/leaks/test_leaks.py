@@ -158,6 +158,21 @@ def test_memory_that_no_variable_keeps_needs_more_evidence(run_script):
     assert (growth["per_step"], growth["line"]) == (pytest.approx(16 * MiB, rel=0.01), None)
 
 
+def test_our_own_lists_are_never_blamed(run_script):
+    source = """
+        from memcases import record
+        from memcases.profiler import profiler
+        from memcases.profiler.leaks.referrers import scan
+
+        ours, theirs = profiler.active, []
+        before = scan(None)
+        for each in (ours.on_finish, theirs):
+            each.append(lambda: None)
+        record("grown", [each.path for each in scan(before).grown])
+    """
+    assert run_script(source)["records"]["grown"] == ["theirs"]
+
+
 def test_healthy_loops_have_no_warning(loop):
     run = loop("decoding varying_batches longer_batches warming_up bounded cleared_each_epoch", "--strict")
     assert (run["outcome"], run["exit"], run["growth"]) == ("completed", 0, None)

@@ -187,7 +187,8 @@ def _is_empty(child: Any) -> bool:
 
 def _links(holder: Any) -> Iterator[tuple[str, Any]]:
     kind, base = type(holder), _container_type(holder)
-    if kind.__module__ == "multiprocessing.queues":  # What waits in one is on its way to another process.
+    # What waits in a queue is on its way to another process. Our own objects are reached through our hooks.
+    if kind.__module__ == "multiprocessing.queues" or str(kind.__module__).startswith("memcases."):
         return
     if base is dict:
         for number, (key, value) in enumerate(itertools.islice(reversed(dict.items(holder)), _MOST_ITEMS)):
