@@ -17,7 +17,7 @@ from memcases.results.layout import Layout
 from memcases.results.run import Run
 from memcases.sizes import format_size
 
-_WIDTH = 120
+_WIDTH = 116
 _LIBRARIES = ("torch", "transformers")
 # The assumptions about memory that torch doesn't count. The first two are stated only if the job is close to the limit.
 _OUTSIDE_TORCH = ("context", "nccl-buffers", "paged")
