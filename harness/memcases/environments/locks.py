@@ -7,8 +7,6 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from packaging.markers import Marker
-
 from memcases import limits
 from memcases.environments.flash_attention import resolver_option
 from memcases.environments.pythons import find_python
@@ -58,6 +56,8 @@ def pins(lock: str) -> dict[str, str]:
 
 def pins_here(lock: str, python: str) -> dict[str, str]:
     """Return the version of each package that `lock` installs on this machine, for that version of Python."""
+    from packaging.markers import Marker
+
     values = {"python_version": python, "python_full_version": f"{python}.0"}
     lines = re.findall(r"^([\w.-]+)==(\S+)(?: ; ([^\\\n]+))?", lock, re.MULTILINE)
     return {name: version for name, version, marker in lines if not marker or Marker(marker).evaluate(values)}
