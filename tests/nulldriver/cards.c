@@ -80,7 +80,12 @@ struct Card card_model(void) {
 int card_read(void *target, const void *source, size_t size) { return memset(target, 0, size), 0; }
 int card_write(void *target, const void *source, size_t size) { return 0; }
 int card_launch(const void *kernel, void **arguments) { return 0; }
+int card_multiply(const char *function, const long *arguments, size_t size) { return note(function), 0; }
 int card_refuse(const char *function, const void *caller) { return NOT_SUPPORTED; }
+
+LOGGED(cublasDotEx)
+LOGGED(cublasSdot_v2)
+LOGGED(cublasDdot_v2)
 
 int cudaGetDeviceCount(int *count) { return *count = card_count(), 0; }
 int cuDriverGetVersion(int *version) { return *version = RUNTIME_VERSION, 0; }

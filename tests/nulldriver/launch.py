@@ -2,8 +2,8 @@
 
     python tests/nulldriver/launch.py PYTHON [ARGUMENT]...
 
-The runtime and the driver of virtual_gpu/null_cuda are preloaded, without the virtual GPU. The C files here take its
-place, and stand in for NVML, cuBLAS and stream capture too. gcc is all that is needed. The GPUs are set by
+The runtime, driver and cuBLAS of virtual_gpu/null_cuda are preloaded, without the virtual GPU. The C files here take
+its place, and stand in for NVML and stream capture too. gcc is all that is needed. The GPUs are set by
 NULL_CUDA_CARDS, NULL_CUDA_CAPABILITY (such as 86), NULL_CUDA_MULTIPROCESSORS, NULL_CUDA_TOTAL and NULL_CUDA_CONTEXT
 (bytes). With NULL_CUDA_LOG set, each matrix product is named on standard error. The exit status is
 the program's, or 125 if PYTHON has no CUDA build of torch.
@@ -33,7 +33,7 @@ def build(python: Path, folder: Path) -> dict[str, str]:
     """Compile the null driver for that interpreter into `folder`, and return the variables that put it in place."""
     headers = _headers(python)
     library = folder / "libcuda.so.1"
-    sources = [SOURCES / "runtime.c", SOURCES / "driver.c", *sorted(HERE.glob("*.c"))]
+    sources = [SOURCES / "runtime.c", SOURCES / "driver.c", SOURCES / "blas.c", *sorted(HERE.glob("*.c"))]
     subprocess.run(["gcc", *C_FLAGS, *header_flags(headers, folder), *sources, "-o", library, "-ldl"], check=True)
     # Triton links its launchers against the second.
     for name in ("libnvidia-ml.so.1", "libcuda.so"):

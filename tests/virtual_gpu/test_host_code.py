@@ -42,7 +42,7 @@ def test_what_a_kernel_could_have_written_is_unknown_and_nothing_else(checks):
     found = dict(checks["written"])
     assert found.pop("in their place") == [True] * 8
     assert found.pop("with unknown arguments") == [False]
-    assert len(found) == 7
+    assert len(found) == 8
     assert found == dict.fromkeys(found, [False, True])  # noqa: RUF024
 
 
@@ -75,8 +75,8 @@ def test_what_cannot_run_stops_by_name_even_if_its_error_is_ignored(checks):
     found = checks["refusals"]
     assert all(said.startswith("Unmodelled: ") for said in found.values())
     assert "doesn't model cudaIpcOpenMemHandle" in found["function"]
-    assert "doesn't model cublasCreate_v2, which ours.so calls" in found["library"]
-    assert "doesn't model cublasCreate_v2, which ours.so calls" in found["in backward"]
+    assert "doesn't model cudnnCreate, which ours.so calls" in found["library"]
+    assert "doesn't model cudnnCreate, which ours.so calls" in found["in backward"]
     assert "has a CUDA runtime of its own linked in" in found["own runtime"]
 
 

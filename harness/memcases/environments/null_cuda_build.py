@@ -1,7 +1,7 @@
 """The compiler's arguments for the libraries of virtual_gpu/null_cuda, and the C that is generated for them.
 
-null_cuda.so stands in for the CUDA runtime and driver, and nvml.so for NVML. Each public function that isn't written
-out gets a generated one, so that a call is refused by name.
+null_cuda.so stands in for the CUDA runtime, the driver and cuBLAS, and nvml.so for NVML. Each public function that
+isn't written out gets a generated one, so that a call is refused by name.
 """
 
 from __future__ import annotations
@@ -15,12 +15,13 @@ from memcases.environments import elf
 SOURCES = Path(__file__).parents[1] / "virtual_gpu" / "null_cuda"
 C_FLAGS = ("-std=gnu11", "-shared", "-fPIC", "-w", "-Wl,-Bsymbolic", f"-I{SOURCES}")
 
-# These libraries have the runtime linked in, so they can't run. Nothing of theirs works before one of these calls.
+# These libraries have the runtime linked in, so they can't run. Nothing of theirs works before one of these calls,
+# which are refused unless one of our C files defines them.
 _FIRST_CALLS = (
-    *("cublasCreate_v2", "cublasLtCreate", "cublasLtMatmul", "cublasLtMatmulAlgoGetHeuristic", "cudnnCreate"),
+    *("cublasCreate_v2", "cublasLtCreate", "cudnnCreate"),
     *("cufftCreate", "cufftPlan1d", "cufftPlan2d", "cufftPlan3d", "cufftPlanMany", "curandCreateGenerator"),
     *("cusolverDnCreate", "cusolverSpCreate", "cusparseCreate", "cusparseLtInit", "cudssCreate", "cutensorCreate"),
-    *("ncclCommInitAll", "ncclCommInitRank", "ncclCommInitRankConfig", "nvrtcCreateProgram"),
+    *("ncclCommInitAll", "ncclCommInitRank", "ncclCommInitRankConfig"),
     *("nvjpegCreate", "nvjpegCreateEx", "nvjpegCreateSimple"),
 )
 # The wheels leave out this header of nvcc's. Host code needs only these macros from it.
@@ -56,17 +57,23 @@ def compiler_arguments(torch: Path, headers: Path | None, folder: Path) -> dict[
 
     Without headers there is no runtime, but only the part of the driver that refuses the real one.
     """
-    refused, runtime = set(_FIRST_CALLS), _as_c(SOURCES / "engine.c", folder / "refused.c", folder / "cupti.c")
+    imported = {name for library in torch.glob("lib/*.so") for name, *_ in elf.imports_of(library).symbols}
+    # These take a handle, and the real ones would follow ours.
+    with_handles = {name for name in imported if re.match("cublas[SDCZ][a-z]|cublasDot", name)}
+    refused = {*_FIRST_CALLS, *with_handles}
+    runtime = _as_c(SOURCES / "engine.c", folder / "refused.c", folder / "cupti.c")
     if headers:
         declarations = _text(headers / "cuda_runtime_api.h") + _text(headers / "cuda.h")
         refused.update(re.findall(r"CUDA(?:RT)?API\s+(cu\w+)\s*\(", declarations))
         refused.update(re.findall(r"\bcu(?:da)?[A-Z]\w*_v\d\b", declarations))
-        runtime += [*header_flags(headers, folder), *_as_c(SOURCES / "runtime.c", SOURCES / "driver.c")]
+        runtime += [
+            *header_flags(headers, folder),
+            *_as_c(SOURCES / "runtime.c", SOURCES / "driver.c", SOURCES / "blas.c"),
+        ]
     refusal = '__attribute__((weak)) int {0}(void) {{ return card_refuse("{0}", __builtin_return_address(0)); }}'
     _generate(folder / "refused.c", "cards.h", refusal, refused)
 
     # torch's profiler does without CUPTI if that gives CUPTI_ERROR_NOT_INITIALIZED. The real one crashes on our driver.
-    imported = (name for library in torch.glob("lib/*.so") for name, *_ in elf.imports_of(library).symbols)
     failure = "__attribute__((weak)) int {0}(void) {{ return 15; }}"
     _generate(folder / "cupti.c", "cards.h", failure, {name for name in imported if name.startswith("cupti")})
 

@@ -7,7 +7,8 @@
 #include <torch/library.h>
 
 extern "C" void __cudaRegisterFunction(void*, const void*, const char*, const char*);
-extern "C" int cublasCreate_v2(void**);
+extern "C" int cudnnCreate(void**);
+extern "C" int cublasHgemm(void*, int, int, int, int, int, void*, void*, int, void*, int, void*, void*, int);
 
 struct Parameters {
   long rows;
@@ -39,30 +40,30 @@ static at::Tensor spread(const at::Tensor& rows) {
 
 static at::Tensor sized_by(const at::Tensor& count) { return at::empty({count.item<int64_t>()}, count.options()); }
 
-static at::Tensor multiply(const at::Tensor& rows) {
+static at::Tensor convolve(const at::Tensor& rows) {
   void* handle;
-  TORCH_CHECK(!cublasCreate_v2(&handle), "no cuBLAS");
+  TORCH_CHECK(!cudnnCreate(&handle), "no cuDNN");
   return rows.clone();
 }
 
 // Its backward pass runs on autograd's thread, with no Python beneath it.
-static at::Tensor multiply_later(const at::Tensor& rows) {
+static at::Tensor convolve_later(const at::Tensor& rows) {
   const at::Tensor result = rows.clone();
-  result.register_hook(multiply);
+  result.register_hook(convolve);
   return result;
 }
 
 TORCH_LIBRARY(ours, library) {
-  library.def("multiply_later", multiply_later);
+  library.def("convolve_later", convolve_later);
   library.def("spread(Tensor rows) -> Tensor");
   library.def("sized_by(Tensor count) -> Tensor");
-  library.def("multiply(Tensor rows) -> Tensor");
+  library.def("convolve(Tensor rows) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(ours, CUDA, library) {
   library.impl("spread", spread);
   library.impl("sized_by", sized_by);
-  library.impl("multiply", multiply);
+  library.impl("convolve", convolve);
 }
 
 static long* kept;
@@ -70,6 +71,7 @@ static long* kept;
 extern "C" {
 void fill_at(long* address) { launch(fill, address, 1); }
 void launch_plain() { launch(plain, 0); }
+void multiply_into(void* c) { cublasHgemm(nullptr, 0, 0, 1, 1, 1, nullptr, nullptr, 1, nullptr, 1, nullptr, c, 1); }
 void keep(long* address) { kept = address; }
 void fill_kept() { launch(fill, kept, 1); }
 long current_stream() { return long(c10::cuda::getCurrentCUDAStream().stream()); }

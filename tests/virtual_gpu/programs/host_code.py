@@ -56,7 +56,9 @@ def written():
     found["by memset"] = known(cleared, other)
     runtime.cudaMemcpy(address(copied := sevens()), address(other), SIZE(8), 3)
     found["by memcpy"] = known(copied, other)
-    del whole, kept, listed, table, cleared, copied
+    extension.multiply_into(address(product := sevens()))
+    found["by cuBLAS"] = known(product, sevens())
+    del whole, kept, listed, table, cleared, copied, product
     later = [sevens() for _ in range(8)]
     extension.fill_at(None)
     found["in their place"] = known(*later)
@@ -132,9 +134,9 @@ def refusals():
     (real_runtime,) = map(str, Path(torch.__path__[0]).parent.glob("nvidia/*/lib/libcudart.so.*"))
     return {
         "function": refusal(lambda: runtime.cudaIpcOpenMemHandle(None)),
-        "library": refusal(lambda: torch.ops.ours.multiply(sevens())),
+        "library": refusal(lambda: torch.ops.ours.convolve(sevens())),
         "in backward": refusal(
-            lambda: torch.ops.ours.multiply_later(sevens().float().requires_grad_()).sum().backward()
+            lambda: torch.ops.ours.convolve_later(sevens().float().requires_grad_()).sum().backward()
         ),
         "own runtime": refusal(lambda: ctypes.CDLL(real_runtime).cudaFree(None)),
     }

@@ -38,6 +38,7 @@ int card_holding(const void *address);
 int card_write(void *target, const void *source, size_t size);
 int card_read(void *target, const void *source, size_t size);
 int card_launch(const void *kernel, void **arguments);
+int card_multiply(const char *function, const long *arguments, size_t size);
 int card_refuse(const char *function, const void *caller);
 
 /* The runtime and the driver share these. */

@@ -44,6 +44,7 @@ int cuLaunchKernel(void) { return card_launch(NULL, NULL); }
 int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *tensor) { return card_write(tensor, NULL, 0); }
 
 SAME_AS(cuLaunchKernel, cuLaunchKernelEx)
+SAME_AS(cuModuleLoadData, cuModuleLoadDataEx)
 
 SUCCEEDS(cuCtxGetLimit)
 SUCCEEDS(cuCtxSetCurrent)

@@ -33,6 +33,7 @@ int card_holding(const void *address) { return (int)((uintptr_t)address >> GPU_S
 
 int card_write(void *to, const void *from, size_t size) { return ask("write", (long)to, (long)from, size, 0); }
 int card_read(void *to, const void *from, size_t size) { return ask("read", (long)to, (long)from, size, 0); }
+int card_multiply(const char *function, const long *words, size_t size) { return ask("multiply", (long)words, size, 0, 0); }
 int card_refuse(const char *function, const void *caller) { return ask("refuse", (long)function, (long)caller, 0, 0); }
 
 /* Where the innermost frames of the stack end. An argument that is a structure lies within one of them. */

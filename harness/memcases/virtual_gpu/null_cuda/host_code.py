@@ -1,4 +1,4 @@
-"""The virtual GPU's answers to host code, which reaches them through runtime.c, driver.c and engine.c.
+"""The virtual GPU's answers to host code, which reaches them through the C files here.
 
 No exception can pass through host code, which may be C and may ignore an error code. So a call that fails gets CUDA's
 error code, and the exception is raised once Python has control again.
@@ -12,7 +12,7 @@ import os
 import struct
 import sys
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, Iterable, NoReturn
 
 from memcases.errors import Unmodelled
 from memcases.virtual_gpu.device import callers
@@ -20,7 +20,7 @@ from memcases.virtual_gpu.device.gpus import GPU_SHIFT, VirtualDevices
 from memcases.virtual_gpu.device.kernel_plans import round_up
 from memcases.virtual_gpu.device.unsupported import NEEDS_HOST_CODE, stop
 from memcases.virtual_gpu.null_cuda.library import answer_with, set_pointer
-from memcases.virtual_gpu.null_cuda.reach import Reach, words_at
+from memcases.virtual_gpu.null_cuda.reach import Reach, argument_words, words_at
 
 # As in cards.h and engine.c.
 _OUT_OF_MEMORY, _NOT_SUPPORTED = 2, 801
@@ -32,6 +32,7 @@ _LAUNCHED = (
     "The host code of CUDA kernels ran, but not the kernels: whatever they could have written is unknown (first at "
     "{here})."
 )
+_MULTIPLIED = "An extension calls cuBLAS itself, which is taken to need only the workspace that it is given ({here})."
 _ALLOCATED = (
     "An extension took memory from cudaMalloc, outside torch's figures. Requests above 1 MiB count as whole pages of 2 "
     "MiB (first at {here})."
@@ -99,10 +100,11 @@ class HostCode:
             callers.warn_of_read(self._devices, "")
 
     def launch(self, kernel: int, arguments: int, frame_ends: int, frames: int) -> None:
-        backend = self._devices.backend
-        self._devices.assume("host-code", _LAUNCHED)
-        backend.launch(backend.get_stream(backend.get_device()))
-        self._reach.launch(self._kernel_name(kernel), arguments, list(words_at(frame_ends, 8 * frames) or ()))
+        self._run(argument_words(self._kernel_name(kernel), arguments, list(words_at(frame_ends, 8 * frames) or ())))
+
+    def multiply(self, arguments: int, size: int, *_: int) -> None:
+        self._devices.assume("extension-cublas", _MULTIPLIED)
+        self._run(words_at(arguments, size))
 
     def refuse(self, function: int, caller: int, *_: int) -> NoReturn:
         name, library = ctypes.string_at(function).decode(), os.path.basename(callers.library_at(caller))  # noqa: PTH119
@@ -116,6 +118,12 @@ class HostCode:
         else:
             reason = f"the virtual GPU doesn't model {name}, which {library} calls. Do without what needs it."
         stop(self._devices.assume, reason)
+
+    def _run(self, words: Iterable[int] | None) -> None:
+        backend = self._devices.backend
+        self._devices.assume("host-code", _LAUNCHED)
+        backend.launch(backend.get_stream(backend.get_device()))
+        self._reach.launch(words)
 
     def _answer(self, question: bytes, *numbers: int) -> int:
         try:

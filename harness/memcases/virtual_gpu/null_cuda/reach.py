@@ -33,9 +33,9 @@ class Reach:
         # The allocation's number, by its address. That tells it from a later one in the same place.
         self._reached: dict[int, int] = {}
 
-    def launch(self, name: bytes | None, arguments: int, frame_ends: Sequence[int]) -> None:
-        """Forget what a kernel can reach. `arguments` is the address of an array with the address of each."""
-        self.add(_argument_words(name, arguments, frame_ends))
+    def launch(self, words: Iterable[int] | None) -> None:
+        """Forget what a kernel can reach, given the words of its arguments."""
+        self.add(words)
         for address in self._contents.keys() & self._reached.keys():
             if self._reached.pop(address) == self._number(address):
                 self.add([address])
@@ -101,8 +101,11 @@ def _held_bytes(entry: Any) -> tuple[int, int] | None:
     return (entry.data_ptr(), entry.numel()) if isinstance(entry, sys.modules["torch"].Tensor) else None
 
 
-def _argument_words(name: bytes | None, arguments: int, frame_ends: Sequence[int]) -> list[int] | None:
-    """Return the words of a launch's arguments, and perhaps more. Return None if they can't be found."""
+def argument_words(name: bytes | None, arguments: int, frame_ends: Sequence[int]) -> list[int] | None:
+    """Return the words of a launch's arguments, and perhaps more. Return None if they can't be found.
+
+    `arguments` is the address of an array with the address of each.
+    """
     kinds = parameter_types(name) if name else None
     if kinds is None:
         return None
