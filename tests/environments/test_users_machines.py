@@ -17,10 +17,10 @@ import pytest
 
 from memcases.environments.execstack import clear_execstack
 from memcases.environments.pythons import PYTHONS, released_pythons
+from memcases.environments.releases import list_releases, wheel_pythons
 from memcases.environments.uv import Unavailable, uv
 from memcases.environments.venvs import locked_environment
 from memcases.errors import BadInput, CannotJudge
-from memcases.searches.bisect.versions import list_releases, wheel_pythons
 from memcases.targets.catalog import bundle_root, bundled_names, find_case
 from memcases.targets.scripts import read_header
 

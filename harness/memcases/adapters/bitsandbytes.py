@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from memcases.adapters import when_imported
+from memcases.profiler.advise import effort
 from memcases.profiler.profiler import Profiler
 from memcases.profiler.roles import by_caller
 from memcases.protocol.roles import PARAMETERS
@@ -221,6 +222,7 @@ class _Library:
 
     def _launch(self, *arguments: Any) -> None:
         """Mark a kernel's tensors as unknown. Results start as torch.empty or torch.zeros, and would read as zeros."""
+        effort.spent["bitsandbytes"] += 1
         contents = self._virtual_devices.contents
         for address in arguments:
             if isinstance(address, int) and address >= _LOWEST_ON_GPU:

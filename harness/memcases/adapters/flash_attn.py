@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any, Callable, NamedTuple
 
 from memcases.adapters import when_imported
+from memcases.profiler.advise import effort
 from memcases.profiler.profiler import Profiler
 from memcases.virtual_gpu.device.gpus import VirtualDevices
 from memcases.virtual_gpu.device.kernel_plans import divide_up, round_up
@@ -66,6 +67,7 @@ class _Extension:
 
         self._torch, self._gpu, self._like = sys.modules["torch"], devices.gpus.card, first
         self._forget = KnownValues(devices).forget
+        effort.spent["flash-attn"] += 1
         self._head = head = first.shape[-1]
         self._padded_head = round_up(head, 32 if head <= (192 if version.startswith("2.7.") else 128) else 64)
         if self._gpu.capability < (8, 0):

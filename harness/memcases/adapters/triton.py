@@ -13,6 +13,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, Callable
 
 from memcases.adapters import when_imported
+from memcases.profiler.advise import effort
 from memcases.profiler.profiler import Profiler
 from memcases.virtual_gpu.device.gpus import VirtualDevices
 from memcases.virtual_gpu.device.unsupported import missing_hooks, moved_hooks, refusal
@@ -74,6 +75,7 @@ class _Compiled:
         assert isinstance(devices, VirtualDevices)
         for hook in getattr(kernel, "pre_run_hooks", ()):
             hook(*arguments, **keywords)
+        effort.spent["Triton"] += 1
         forget_writes(devices, kernel, {**dict(zip(kernel.arg_names, arguments)), **keywords})
 
     def _init_handles(self) -> None:

@@ -12,6 +12,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from memcases.results.effort import Effort
+
 # A process's ProgramSurvey is the record of this name, followed by the process's id.
 SURVEY = "memcases-survey-"
 
@@ -34,9 +36,10 @@ class Rewrite:
 class Trial:
     """A run whose virtual GPUs record the first allocation that would fail, and from then on have no limit.
 
-    `trainer` overrides transformers' TrainingArguments. A run that has run out is ended `further_steps` optimizer
-    steps later. `rooms` are sizes that torch might have to itself on other GPUs, for `ProgramSurvey.rooms`. A run that
-    `is_audit` fills in `ProgramSurvey.audit`, and its measurements mean nothing.
+    `trainer` overrides transformers' TrainingArguments and the settings that are parsed with them. `paths` have
+    packages that the environment lacks. A run that has run out is ended `further_steps` optimizer steps later. `rooms`
+    are sizes that torch might have to itself on other GPUs, for `ProgramSurvey.rooms`. A run that `is_audit` fills
+    in `ProgramSurvey.audit`, and its measurements mean nothing.
     """
 
     rewrites: list[Rewrite] = field(default_factory=list)
@@ -44,6 +47,7 @@ class Trial:
     further_steps: int | None = None
     rooms: list[int] = field(default_factory=list)
     is_audit: bool = False
+    paths: list[str] = field(default_factory=list)
 
     def write(self, folder: str) -> None:
         """Write the trial into the run's folder, beside the job."""
@@ -92,6 +96,23 @@ class Model:
     can_checkpoint: bool = False
     attention: str | None = None
     has_sdpa: bool = False
+    # Of that transformers model: where it was made, its class, and its config's `model_type`.
+    loaded: list[Place] = field(default_factory=list)
+    architecture: str = ""
+    model_type: str = ""
+    generates: bool = False
+    is_quantized: bool = False
+    has_adapters: bool = False
+    has_liger: bool = False
+
+
+@dataclass
+class Pipeline:
+    """The first pipeline of diffusers' that the program loaded. `is_tiled` is None if it has no VAE that could be."""
+
+    model: Model
+    is_offloaded: bool = False
+    is_tiled: bool | None = None
 
 
 @dataclass
@@ -118,6 +139,8 @@ class Forward:
     samples: int = 0
     # The lists and dictionaries in the innermost frame that hold tensors of the batch.
     collections: list[str] = field(default_factory=list)
+    # The second dimension of its `input_ids`.
+    length: int = 0
 
 
 @dataclass
@@ -215,4 +238,7 @@ class ProgramSurvey:
     settings: str = ""
     torch: list[int] = field(default_factory=list)
     transformers: list[int] = field(default_factory=list)
-    has_bitsandbytes: bool = False
+    # Of the settings that fixes change, those that the program has transformers parse.
+    parsed: dict[str, Any] = field(default_factory=dict)
+    pipeline: Pipeline | None = None
+    effort: Effort | None = None

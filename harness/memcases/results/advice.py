@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from memcases.results.effort import Effort
 from memcases.results.growth import Growth
 from memcases.results.run import Gpu, RunWarning, Verdict
 
@@ -55,6 +56,8 @@ class TriedFix:
     results: Results | None = None
     # Why the results differ, or what they depend on. Each is a clause.
     reasons: list[str] = field(default_factory=list)
+    # What `cost` compares with the program's own.
+    effort: Effort | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Advice:
     verdict: Verdict | None = None
     reason: str = ""
     of_activations: dict[str, int] = field(default_factory=dict)
+    effort: Effort | None = None
 
     @property
     def is_in_doubt(self) -> bool:

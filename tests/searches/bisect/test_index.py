@@ -8,9 +8,9 @@ import pytest
 from uv import find_uv_bin
 
 from memcases.environments.package_index import Index, default_index, uv_variables
+from memcases.environments.releases import list_releases
 from memcases.environments.uv import Unavailable
 from memcases.errors import BadInput
-from memcases.searches.bisect.versions import list_releases
 
 
 def test_uv_settings_come_before_pip_settings(unconfigured, monkeypatch):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
 from memcases.patching import patches
 from memcases.patching.import_hooks import after_import
-from memcases.profiler.advise import gpu_queries, patched_source, survey
+from memcases.profiler.advise import effort, gpu_queries, patched_source, survey
 from memcases.profiler.profiler import Profiler
 from memcases.protocol.events import Noted
 from memcases.protocol.trials import SURVEY, Trial
@@ -16,7 +17,8 @@ from memcases.protocol.trials import SURVEY, Trial
 def begin_trial(profiler: Profiler, trial: Trial) -> None:
     """Install the trial's rewritten source and its hooks."""
 
-    def stop_soon_after_oom(*arguments: Any) -> None:
+    def after_update(*arguments: Any) -> None:
+        survey.window.after_update(profiler.events.step)
         # This step is the first of the further ones.
         if trial.further_steps and profiler.last_oom and not profiler.work.last_step:
             profiler.work.last_step = profiler.events.step + trial.further_steps - 1
@@ -32,8 +34,10 @@ def begin_trial(profiler: Profiler, trial: Trial) -> None:
 
             audit.begin()
         optimizers = importlib.import_module("torch.optim.optimizer")
-        optimizers.register_optimizer_step_post_hook(patches.never_inlined(stop_soon_after_oom))
+        optimizers.register_optimizer_step_post_hook(patches.never_inlined(after_update))
 
+    sys.path += trial.paths
+    effort.is_counting = not trial.is_audit
     patched_source.install(trial.rewrites)
     after_import("torch", watch)
 
@@ -42,6 +46,6 @@ def report_trial(profiler: Profiler, trial: Trial) -> None:
     devices: Any = profiler.gpus
     found = survey.with_source_texts()
     found.rewritten, found.torch, found.settings = patched_source.used, list(devices.release), devices.settings_text
-    found.queried_gpu_memory = profiler.queried_gpu_memory
+    found.queried_gpu_memory, found.effort = profiler.queried_gpu_memory, survey.window.effort()
     found.rooms = devices.fitting(trial.rooms) if trial.rooms else []
     profiler.events.emit(Noted(f"{SURVEY}{profiler.events.process}", found))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from memcases.protocol.trials import Model, Place
 
 _SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 
 
-def describe(torch: Any, module: Any, made: list[Place], names: list[str]) -> Model:
+def describe(torch: Any, module: Any, made_at: Callable[[Any], list[Place]], names: list[str]) -> Model:
     nn, modules = torch.nn, dict(module.named_modules())
     sizes: Counter[str] = Counter()
     for parameter in module.parameters():
@@ -18,7 +18,7 @@ def describe(torch: Any, module: Any, made: list[Place], names: list[str]) -> Mo
     kinds = {kind.__name__ for each in modules.values() for kind in type(each).__mro__}
     model = Model(
         kind=type(module).__name__,
-        made=made,
+        made=made_at(module),
         names=names,
         dtype=sizes.most_common(1)[0][0],
         size=sum(sizes.values()),
@@ -34,7 +34,7 @@ def describe(torch: Any, module: Any, made: list[Place], names: list[str]) -> Mo
         model.chain, model.links, model.largest_link = path(name), len(weights), weights.index(max(weights))
     for name, each in modules.items():
         if any(kind.__name__ == "PreTrainedModel" for kind in type(each).__mro__):
-            model.pretrained = path(name)
+            model.pretrained, model.loaded = path(name), made_at(each)
             model.can_checkpoint = bool(getattr(each, "supports_gradient_checkpointing", False))
             break
     return model

@@ -8,7 +8,7 @@ the measurements.
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 import inspect
 import itertools
 import linecache
@@ -22,7 +22,7 @@ from typing import Any, Callable, Iterator, Mapping
 from memcases.patching import module_state, patches
 from memcases.patching.import_hooks import is_ours
 from memcases.profiler import call_sites
-from memcases.profiler.advise import models
+from memcases.profiler.advise import effort, models
 from memcases.protocol.trials import Forward, Loader, Model, OptimizerInfo, Place, ProgramSurvey
 
 # The limit for each kind of record. A program that has more is still run and counted, but the rest get no fixes.
@@ -34,6 +34,7 @@ found = ProgramSurvey()
 on_model: list[Callable[[Any, Model], None]] = []
 # Each is given the tensor from which a backward pass is about to start.
 on_backward: list[Callable[[Any], None]] = []
+window = effort.Window()
 
 
 def users_stack() -> list[Place]:
@@ -43,11 +44,11 @@ def users_stack() -> list[Place]:
 def with_source_texts() -> ProgramSurvey:
     """Return the survey, with the source of every file that it refers to."""
     stacks = [*(each.stack for each in found.forwards), *found.backwards, found.weighings, found.lightning]
-    stacks += [*(each.made for each in found.models), *(each.made for each in found.loaders)]
+    stacks += [*(each.made + each.loaded for each in found.models), *(each.made for each in found.loaders)]
+    stacks += [found.pipeline.model.made] if found.pipeline else []
     stacks += [each.made + each.stepped for each in found.optimizers]
     files = {place.file for stack in stacks for place in stack} | code_files
     found.texts = {file: "".join(linecache.getlines(file)) for file in sorted(files)}
-    found.has_bitsandbytes = importlib.util.find_spec("bitsandbytes") is not None
     return found
 
 
@@ -107,10 +108,14 @@ class Surveyor:
                 return call(module, *arguments, **keywords)
             forward = self._note_call(module, arguments, keywords)
             thread.is_in_model = True
+            if forward:
+                window.before_call()
             try:
                 result = call(module, *arguments, **keywords)
             finally:
                 thread.is_in_model = False
+            if forward:
+                window.after_call(forward.model)
             if forward and not forward.trained:
                 self._note_result(forward, result)
             return result
@@ -144,6 +149,8 @@ class Surveyor:
             self._forwards[key].collections = [
                 name for name, each in variables.items() if self._holds_batch(each, batch)
             ]
+            tokens: Any = keywords.get("input_ids")
+            self._forwards[key].length = tokens.shape[-1] if torch.is_tensor(tokens) and tokens.dim() else 0
             found.forwards.append(self._forwards[key])
         if forward := self._forwards.get(key):
             self._latest[number, self._torch.is_grad_enabled()] = forward
@@ -154,6 +161,7 @@ class Surveyor:
     def note_shortened_call(self, module: Any, arguments: Any, keywords: Any) -> None:
         """Count a call that wasn't run with those that it repeats."""
         if forward := self._latest.get((self._model_index(module), self._torch.is_grad_enabled())):
+            window.repeat_call(forward.model, forward.trained)
             forward.calls += 1
             forward.samples += next((each.shape[0] for each in self._tensors([arguments, keywords]) if each.dim()), 1)
 
@@ -188,7 +196,7 @@ class Surveyor:
             return number
         if next(module.parameters(), None) is None or len(found.models) == _MOST_NOTED:
             return None
-        model = models.describe(self._torch, module, self._made_at(module) or [], _names_of(module))
+        model = models.describe(self._torch, module, lambda each: self._made_at(each) or [], _names_of(module))
         for callback in on_model:
             callback(module, model)
         codes = (getattr(type(part).forward, "__code__", None) for part in module.modules())

@@ -6,9 +6,10 @@ from memcases.reports.text import leaks, oom_explanation
 from memcases.reports.text.blocks import Answer, Block, Bullets, Code, Group, Table, Text, Tone, plain
 from memcases.reports.text.run_summary import flagged, warned
 from memcases.results.advice import STOPPED_EARLY, Advice, GpuFit, TriedFix
+from memcases.results.effort import Effort
 from memcases.results.growth import GROWTH
 from memcases.results.layout import Layout
-from memcases.sizes import format_size
+from memcases.sizes import MiB, format_size
 
 _WIDTH = 116
 # A whole run's leak is slight if it is below this share of the required memory.
@@ -45,6 +46,20 @@ def in_brief(tried: TriedFix) -> str:
     """Return a fix's verdict in a few words, for progress lines and the table."""
     verdict = _VERDICTS[tried.status] + ("" if tried.helps or tried.status == "unproven" else ", and doesn't help")
     return flagged(verdict.replace("fits, and", "fits, but"), tried.warnings)
+
+
+def describe_cost(after: Effort | None, before: Effort | None) -> str:
+    """Return a fix's effort as ratios to the program's own."""
+    if not (after and before and before.bytes_moved):
+        return "It wasn't measured."
+    ratios = [f"{after.flops / before.flops:.2f} times the FLOPs"] if after.flops and before.flops else []
+    ratios.append(f"{after.bytes_moved / before.bytes_moved:.2f} times the bytes moved in GPU memory")
+    said = f"{' and '.join(ratios)}."
+    if abs(after.bytes_sent - before.bytes_sent) >= MiB:
+        said += f" It sends {format_size(after.bytes_sent)} between devices, not {format_size(before.bytes_sent)}."
+    if uncounted := sorted({*after.uncounted, *before.uncounted}):
+        said += f" The kernels of {' and '.join(uncounted)} aren't counted."
+    return said
 
 
 def _leak_matters(advice: Advice) -> bool:
@@ -129,11 +144,8 @@ def _conclusion(advice: Advice) -> list[Block]:
         doubtful = [f"{each.title}. {each.note}" for each in advice.remedies if each.status == "unknown"]
         lead = "Nothing that was tried is known to fit." if advice.is_in_doubt else "Nothing that was tried fits."
         return [Answer(lead, "doubt" if advice.is_in_doubt else "bad"), *(unknown or doubtful[:1])]
-    here = next((each for each in fitting if each.cards == advice.gpu.count), fitting[0])
-    answers = {"Best": fitting[0]} | ({} if here is fitting[0] else {"Best without more GPUs": here})
     when = f" in the first {steps} steps" if steps else ""
-    best = [flagged(f"{lead}{when}: {_summary(each)}", each.warnings) for lead, each in answers.items()]
-    return [*unknown, *(Answer(each, "good") for each in best)]
+    return [*unknown, Answer(flagged(f"Best{when}: {_summary(fitting[0])}", fitting[0].warnings), "good")]
 
 
 def _summary(tried: TriedFix) -> str:

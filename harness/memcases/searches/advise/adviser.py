@@ -19,7 +19,7 @@ from memcases.errors import BadInput, CannotJudge
 from memcases.progress import say
 from memcases.protocol import roles
 from memcases.protocol.trials import Audit, Trial
-from memcases.reports.text.advice import in_brief
+from memcases.reports.text.advice import describe_cost, in_brief
 from memcases.reports.text.verdict import VERDICTS
 from memcases.results.advice import STOPPED_EARLY, Advice, Results, Status, TriedFix
 from memcases.results.run import RunWarning, Verdict
@@ -27,11 +27,11 @@ from memcases.runner.execute import pool
 from memcases.runner.plan.launches import Launch
 from memcases.runner.plan.options import Options
 from memcases.searches.advise import other_gpus
-from memcases.searches.advise.attempts import Attempt, attempt, how_to_start, launch_of
+from memcases.searches.advise.attempts import Attempt, attempt, how_to_install, how_to_start, launch_of
 from memcases.searches.advise.batches import audit_draft
-from memcases.searches.advise.drafts import Cost, Draft, Program
+from memcases.searches.advise.drafts import Applied, Draft, Program
 from memcases.searches.advise.evidence import Evidence, depends, worst
-from memcases.searches.advise.fixes import FIXES, MAKING_ORDER, SHARDING, SPLIT_SIZE, Fix
+from memcases.searches.advise.fixes import FIXES, MAKING_ORDER, SPLIT_SIZE, Fix
 from memcases.searches.advise.source_edits import Inapplicable
 from memcases.searches.fit.varied_value import first_launch
 from memcases.sizes import format_size
@@ -61,6 +61,15 @@ class _Tried:
     choice: Choice
     row: TriedFix
     attempt: Attempt | None = None
+
+    @property
+    def reluctance(self) -> int:
+        return max((fix.reluctance for fix in self.choice), default=0)
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether it keeps the results, and needs neither more GPUs nor the host's memory."""
+        return not self.row.changes_results and not self.reluctance
 
     @property
     def has_room(self) -> bool:
@@ -108,7 +117,8 @@ class Adviser:
         steps = base.steps if base.was_stopped and not launch.options.skip_to else None
         self._launch = replace(launch, options=replace(launch.options, steps=launch.options.steps or steps))
         is_notebook, evidence = launch.target.is_notebook, functools.cache(self._audit)
-        self._program = Program(base.survey, launch.machine.gpus, base.steps, base.ranks, is_notebook, evidence)
+        gpus, versions = launch.machine.gpus, base.run.versions
+        self._program = Program(base.survey, gpus, base.steps, base.ranks, is_notebook, evidence, base.held, versions)
 
     def _run_whole_job(self, launch: Launch) -> None:
         """Measure what follows the steps of the first run. If that needs more, every fix is run to the end too."""
@@ -128,7 +138,10 @@ class Adviser:
         say(f"    needs {format_size(found.peak)}: {VERDICTS[found.verdict]} ({found.run.gpu})")
 
     def advise(self, fixes: Sequence[Fix]) -> Advice:
-        """Try the fixes alone and in combination, and return the advice."""
+        """Try these fixes, or else all, alone and in combination, and return the advice."""
+        survey = self._base.survey
+        used = {"": True, "transformers": survey.transformers and not survey.pipeline, "diffusers": survey.pipeline}
+        fixes = fixes or [fix for fix in FIXES if used[fix.needs]]
         pool.expect([launch for fix in fixes for launch in self._first_launch(fix)])
         alone = [self._alone(fix) for fix in fixes]
         if self._base.is_fragmented and (split := self._try_together(self._with_split_size({}))):
@@ -149,7 +162,7 @@ class Adviser:
             held=base.held,
             steps=base.steps if base.was_stopped and not self._launch.options.skip_to else None,
             cards=other_gpus.judge_gpus(base, self._run_on, is_whole=not self._warnings),
-            remedies=sorted((each.row for each in tried), key=_rank),
+            remedies=[each.row for each in sorted(tried, key=_rank)],
             growth=base.leak or run.growth,
             warnings=[*base.warnings, *self._warnings],
             assumptions=assumed,
@@ -159,6 +172,7 @@ class Adviser:
             verdict=base.verdict,
             reason=base.doubt,
             of_activations=base.layout.of_activations,
+            effort=self._base.survey.effort,
         )
 
     def _audit(self) -> Evidence:
@@ -234,17 +248,14 @@ class Adviser:
         is taken out again. One that doesn't help alone is still added: the peak of the optimizer's step may hide that
         of the forward and backward passes.
         """
-        fitting = [each.row for each in alone if each.has_room and each.row.cards == self._base.run.gpu.count]
-        if not self._base.needs_less or any(not row.changes_results for row in fitting):
+        fitting = [each for each in alone if each.has_room and each.row.cards == self._base.run.gpu.count]
+        if not self._base.needs_less or any(each.is_harmless for each in fitting):
             return
         usable = [each for each in alone if each.row.status in _STATUSES.values()]
         usable.sort(key=lambda each: each.row.peak_allocated or 0)
-        harmless = [each for each in usable if not each.row.changes_results and SHARDING not in each.choice]
-        # Weights in 16 bits change training the most, and more GPUs cost money.
-        last = ("half-weights", SHARDING.name)
+        harmless = [each for each in usable if each.is_harmless]
         others = [each for each in usable if each not in harmless and not (fitting or each.has_room)]
-        others.sort(key=lambda each: each.row.results == "differs")
-        others.sort(key=lambda each: last.index(each.row.name) if each.row.name in last else -1)
+        others.sort(key=lambda each: (each.reluctance, each.row.results == "differs"))
         choice: Choice = {}
         for each in reversed(harmless):
             choice = _with(choice, each.choice)
@@ -292,21 +303,21 @@ class Adviser:
             self._seen[key] = self._measure(choice)
         return self._seen[key]
 
-    def _drafted(self, choice: Choice) -> tuple[Launch, Draft, dict[str, Cost]]:
-        """Apply the fixes to a new draft. Return its launch, the draft, and each fix's cost by name."""
+    def _drafted(self, choice: Choice) -> tuple[Launch, Draft, dict[str, Applied]]:
+        """Apply the fixes to a new draft. Return its launch, the draft, and what each fix applied by name."""
         draft, made = Draft(self._program), {}
         for fix in (each for each in MAKING_ORDER if each in choice):
             made[fix] = fix.make(draft, choice[fix])
             draft.commit()
-        costs = {each.name: made[each] for each in (*FIXES, SPLIT_SIZE) if each in made}
-        title = " + ".join(cost.title for cost in costs.values())
-        return replace(launch_of(draft, self._launch), label=title), draft, costs
+        applied = {each.name: made[each] for each in (*FIXES, SPLIT_SIZE) if each in made}
+        title = " + ".join(each.title for each in applied.values())
+        return replace(launch_of(draft, self._launch), label=title), draft, applied
 
     def _measure(self, choice: Choice) -> _Tried:
         launch, draft, by_name = self._drafted(choice)
-        base, title, names, costs = self._base, launch.label, list(by_name), list(by_name.values())
+        base, title, names = self._base, launch.label, list(by_name)
         found = self._run_draft(launch, draft, title)
-        note = found.shortcoming(base)
+        note, effort = found.shortcoming(base, freezes=draft.freezes, offloads=draft.offloads), found.survey.effort
         saves = max(base.peak - found.peak, base.reserved - found.reserved if draft.environment else 0)
         if not note and not found.needs_less and found.was_stopped and launch.options.steps != self._options.steps:
             assert launch.trial
@@ -320,7 +331,7 @@ class Adviser:
             note = "The leak is still there."
         elif not note and found.is_fragmented:
             note = "Its tensors would fit, but for holes."
-        verdict = worst(*(cost.verdict for cost in costs))
+        verdict = worst(*(each.verdict for each in by_name.values()))
         if status == "unproven":
             verdict = worst(verdict, depends("its run failed or did less than the program's own"))
         row = TriedFix(
@@ -331,8 +342,8 @@ class Adviser:
             helps=status != "unproven" and (saves > _NOTICEABLE * base.peak or (found.fits and not self._job.fits)),
             peak_allocated=None if status == "unproven" else found.peak,
             peak_reserved=None if status == "unproven" else found.reserved,
-            change="\n".join(filter(None, [draft.change(), how_to_start(draft, launch)])),
-            cost=" ".join(f"{cost.title}: {cost.sentence}" for cost in costs) if costs[1:] else costs[0].sentence,
+            change="\n".join(filter(None, [how_to_install(launch), draft.change(), how_to_start(draft, launch)])),
+            cost="" if status == "unproven" else describe_cost(effort, base.survey.effort),
             changes_results=verdict.results != "same",
             cards=found.run.gpu.count,
             note=note or "",
@@ -340,6 +351,7 @@ class Adviser:
             parts=list(names) if names[1:] else [],
             results=verdict.results,
             reasons=list(verdict.reasons),
+            effort=None if status == "unproven" else effort,
         )
         say(f"    {format_size(found.peak)}: {in_brief(row)}" if status != "unproven" else f"    unproven. {note}")
         return _Tried(choice, row, found)
@@ -367,8 +379,10 @@ def _with(choice: Choice, addition: Choice) -> Choice:
     return {**{fix: level for fix, level in choice.items() if fix.group not in groups}, **addition}
 
 
-def _rank(row: TriedFix) -> tuple[object, ...]:
-    """Return a row's sort key. Fixes that fit lead: first those that keep the results, then those on fewer GPUs."""
+def _rank(tried: _Tried) -> tuple[object, ...]:
+    """Return a sort key. Fixes that fit lead: those on the fewest GPUs, and among them those that change the least."""
+    row = tried.row
     if row.fits and row.helps:
-        return 0, get_args(Results).index(row.results), row.cards, len(row.warnings), len(row.parts), row.peak_allocated
+        results = get_args(Results).index(row.results)
+        return 0, row.cards, tried.reluctance, results, len(row.warnings), len(row.parts), row.peak_allocated
     return 1, row.peak_allocated is None, row.status == "does-not-apply", row.peak_allocated or 0

@@ -10,9 +10,11 @@ import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from memcases.analysis.verdict import SLOWER, is_cut_short, on_gpu
-from memcases.errors import BadInput
+from memcases.environments.additions import PINS, added_package
+from memcases.errors import BadInput, CannotJudge
 from memcases.protocol.metrics import Metric, place_name
 from memcases.protocol.trials import SURVEY, ProgramSurvey, Trial
 from memcases.reports.text.verdict import how_to_settle, reason, settling_options
@@ -159,15 +161,18 @@ class Attempt:
             return None
         return (self.run.error or "it took all the memory that it was offered").strip().removesuffix(".")
 
-    def shortcoming(self, base: Attempt) -> str | None:
-        """Return why this run can't be compared with `base`, the unchanged program's, or None if it can."""
+    def shortcoming(self, base: Attempt, *, freezes: bool = False, offloads: bool = False) -> str | None:
+        """Return why this run can't be compared with `base`, the unchanged program's, or None if it can.
+
+        A fix that `freezes` weights, or `offloads` to the host, is allowed that.
+        """
         if failure := self.failure():
             return f"Its run failed: {failure.splitlines()[0][:300]}."
         trial, after, before = self.launch.trial, self.survey, base.survey
         assert trial
         if {each.file for each in trial.rewrites} - {file for each in self.surveys for file in each.rewritten}:
             return "The program loads its code in a way that memcases can't change."
-        known = {each.name for each in base.warnings}
+        known = {*(each.name for each in base.warnings), *(SLOWER if offloads else ())}
         if moved := [each for each in self.warnings if each.name in SLOWER and each.name not in known]:
             return moved[0].sentence
         # With more ranks, each one gets less of the same data.
@@ -180,7 +185,7 @@ class Attempt:
             "phases": (len(_phases(self.run)), len(_phases(base.run)), len(_phases(base.run))),
         }
         if not any(model.is_sharded for model in after.models):
-            counts["weights with gradients"] = (after.trained, before.trained, before.trained)
+            counts["weights with gradients"] = (after.trained, 1 if freezes else before.trained, before.trained)
         for what, (count, least, whole) in counts.items():
             if count < least:
                 return f"Its run did less than the program does: {count:,} {what}, not {whole:,}."
@@ -200,7 +205,18 @@ def launch_of(draft: Draft, base: Launch) -> Launch:
     variant = replace(launch.variant, environment={**launch.variant.environment, **draft.environment})
     stand_ins = {draft.in_edited(place): value for place, value in launch.options.stand_ins.items()}
     options = replace(launch.options, stand_ins=stand_ins)
-    return replace(launch, variant=variant, options=options, trial=Trial(draft.rewrites(), draft.trainer))
+    try:
+        paths = [str(added_package(each, launch.source.provide())) for each in draft.packages]
+    except CannotJudge as error:
+        raise Inapplicable(f"It needs {' and '.join(draft.packages)}, but memcases {error}") from None
+    return replace(launch, variant=variant, options=options, trial=Trial(draft.rewrites(), draft.trainer, paths=paths))
+
+
+def how_to_install(launch: Launch) -> str:
+    """Return the command that installs the versions that the run was given, if it was given any."""
+    paths = launch.trial.paths if launch.trial else []
+    pins = dict.fromkeys(pin for path in paths for pin in Path(path, PINS).read_text(encoding="utf-8").split())
+    return f"pip install {shlex.join(pins)}" if pins else ""
 
 
 def how_to_start(draft: Draft, launch: Launch) -> str:

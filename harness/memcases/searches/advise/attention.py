@@ -10,7 +10,7 @@ import ast
 import re
 from dataclasses import dataclass, field
 
-from memcases.searches.advise.drafts import Cost, Draft
+from memcases.searches.advise.drafts import Applied, Draft
 from memcases.searches.advise.evidence import SAME, Equivalence, depends, differs, worst
 from memcases.searches.advise.loops import names_in
 from memcases.searches.advise.source_edits import Inapplicable, SourceFile, called
@@ -24,7 +24,7 @@ _MINUS_INFINITY = re.compile(r"float\('-inf'\)|-float\('inf'\)|-\w+\.inf")
 _ALONG_KEYS = re.compile(r":, None]|\.unsqueeze\(-1\)")
 
 
-def fused_attention(draft: Draft, level: int) -> Cost:
+def fused_attention(draft: Draft, level: int) -> Applied:
     survey, model = draft.program.survey, draft.program.models[0]
     has_dropped = [_turn_off_need_weights(draft.source(place.file), place.line) for place in survey.weighings]
     matches = []
@@ -50,7 +50,7 @@ def fused_attention(draft: Draft, level: int) -> Cost:
         raise Inapplicable(reasons.get(model.attention, f"The model uses {model.attention} already."))
     if any(has_dropped) or not matches or any("dropout_p" in each.keywords for each in matches):
         verdicts.append(draft.program.evidence().on_dropout())
-    return Cost("fused attention", "Nothing. It is usually faster.", worst(*verdicts))
+    return Applied("fused attention", worst(*verdicts))
 
 
 def _turn_off_need_weights(source: SourceFile, line: int) -> bool:

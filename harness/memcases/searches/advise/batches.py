@@ -11,7 +11,7 @@ import math
 
 from memcases.protocol.trials import Forward
 from memcases.searches.advise.accumulation import AUDIT, NOT_FOUND, accumulate, audit_passes, batch_size, shrink_loaders
-from memcases.searches.advise.drafts import Cost, Draft, Program
+from memcases.searches.advise.drafts import Applied, Draft, Program
 from memcases.searches.advise.evidence import depends, worst
 from memcases.searches.advise.loops import model_call, one_for_each_line
 from memcases.searches.advise.source_edits import Inapplicable, SourceFile
@@ -35,7 +35,7 @@ def batch_parts(program: Program) -> list[int]:
     return [parts for parts in range(2, min(batch, _MOST_PARTS) + 1) if batch % parts == 0] or [min(batch, 8)]
 
 
-def smaller_batch(draft: Draft, parts: int) -> Cost:
+def smaller_batch(draft: Draft, parts: int) -> Applied:
     program, batch = draft.program, batch_size(draft.program)
     size = math.ceil(batch / parts)
     if program.trainer:
@@ -58,7 +58,7 @@ def smaller_batch(draft: Draft, parts: int) -> Cost:
             _split_call(draft, forward, parts)
         verdict = program.evidence().on_splitting()
     title = f"batch {size}, accumulated {parts} times" if program.trains else f"batch {size}, not {batch}"
-    return Cost(title, "Slower, if a small batch leaves the GPU idle.", verdict)
+    return Applied(title, verdict)
 
 
 def audit_draft(program: Program) -> Draft:

@@ -11,7 +11,7 @@ import math
 import re
 
 from memcases.protocol.trials import Model
-from memcases.searches.advise.drafts import Cost, Draft
+from memcases.searches.advise.drafts import Applied, Draft
 from memcases.searches.advise.evidence import Equivalence, Evidence, worst
 from memcases.searches.advise.source_edits import Inapplicable, SourceFile
 
@@ -19,7 +19,7 @@ from memcases.searches.advise.source_edits import Inapplicable, SourceFile
 _CHECKPOINTING_TAKES_OPTIONS = [4, 35]
 
 
-def checkpointing(draft: Draft, level: int) -> Cost:
+def checkpointing(draft: Draft, level: int) -> Applied:
     program = draft.program
     program.require_training()
     if program.survey.recomputes or (program.trainer and program.trainer.values["gradient_checkpointing"]):
@@ -49,8 +49,7 @@ def checkpointing(draft: Draft, level: int) -> Cost:
             change = f"{chain}.forward = partial(checkpoint_sequential, {chain}, {segments}, use_reentrant=False)"
             _insert_checkpointing(source, binding.statement, "checkpoint_sequential", change)
         source.commit()
-    sentence = "The forward pass is run twice, which is about a third more computing."
-    return Cost("gradient checkpointing", sentence, worst(*(_judge(model, program.evidence()) for model in models)))
+    return Applied("gradient checkpointing", worst(*(_judge(model, program.evidence()) for model in models)))
 
 
 def _segments(model: Model) -> int:

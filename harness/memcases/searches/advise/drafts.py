@@ -7,26 +7,26 @@ trial run, and `Draft.change` describes them for the user to apply.
 from __future__ import annotations
 
 import ast
+import json
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from memcases.hardware import GpuSpec
-from memcases.protocol.trials import Forward, Model, Place, ProgramSurvey, Rewrite, TrainerSettings
+from memcases.protocol.trials import Forward, Model, Pipeline, Place, ProgramSurvey, Rewrite, TrainerSettings
 from memcases.searches.advise.evidence import Equivalence, Evidence
 from memcases.searches.advise.source_edits import Inapplicable, SourceFile
 
 _CELL = re.compile(r"/ipykernel_\d+/\d+\.py$")
 
 
-class Cost(NamedTuple):
-    """What a fix costs in time and in results. `title` names the fix as it was made."""
+class Applied(NamedTuple):
+    """A fix's title as it was made, and what it does to the results."""
 
     title: str
-    sentence: str
     verdict: Equivalence
 
 
@@ -41,6 +41,9 @@ class Program:
     is_notebook: bool
     # Returns the audit's findings. The first call makes the audit run.
     evidence: Callable[[], Evidence]
+    # The bytes in each memory category (role) at its peak, and the versions of its installed packages.
+    held: Mapping[str, int]
+    versions: Mapping[str, str]
 
     @property
     def trains(self) -> bool:
@@ -49,6 +52,19 @@ class Program:
     @property
     def trainer(self) -> TrainerSettings | None:
         return self.survey.trainer if self.survey.forwards else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that a user gives in one place: the Trainer's, and all that are parsed along with them."""
+        if not self.trainer:
+            return {}
+        return {**({} if self.trainer.source == "code" else self.survey.parsed), **self.trainer.values}
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if not self.survey.pipeline:
+            raise Inapplicable("The program loads no pipeline of diffusers'.")
+        return self.survey.pipeline
 
     @property
     def has_bfloat16(self) -> bool:
@@ -66,6 +82,11 @@ class Program:
         """The models that `forwards` call, the largest first."""
         found = (self.survey.models[number] for number in dict.fromkeys(each.model for each in self.forwards))
         return sorted(found, key=lambda model: -model.size)
+
+    def pretrained_model(self) -> Model:
+        if self.models[0].pretrained is None or self.survey.pipeline:
+            raise Inapplicable("It is for a model of transformers'.")
+        return self.models[0]
 
     def require_training(self) -> None:
         if not self.trains:
@@ -86,7 +107,7 @@ class Draft:
     """The changes that one or more fixes make to a program."""
 
     program: Program
-    # Overrides of transformers' TrainingArguments.
+    # Overrides of `Program.settings`.
     trainer: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     # The number of GPUs to run on, if that changes.
@@ -95,7 +116,21 @@ class Draft:
     start_ranks: bool = False
     # Whether the change keeps the outputs of a model's calls, to concatenate them.
     gathers: bool = False
+    # Whether it is meant to train fewer weights, and to keep tensors on the host.
+    freezes: bool = False
+    offloads: bool = False
+    # The packages that it needs and the environment lacks.
+    packages: list[str] = field(default_factory=list)
     _sources: dict[str, SourceFile] = field(default_factory=dict)
+
+    def require(self, *packages: str) -> None:
+        self.packages += [each for each in packages if each not in (*self.program.versions, *self.packages)]
+
+    def set_first(self, **settings: Any) -> bool:
+        """Change the first of these settings that the program has, and return whether it has any."""
+        name = next((each for each in settings if each in self.program.settings), None)
+        self.trainer.update({name: settings[name]} if name else {})
+        return bool(name)
 
     def source(self, file: str) -> SourceFile:
         if file not in self._sources:
@@ -147,17 +182,19 @@ class Draft:
         return re.sub(r"([\w.-]+\.py):(\d+)", moved, text)
 
     def change(self) -> str:
-        """Return the instructions for making these changes by hand, except for the number of GPUs."""
+        """Return the instructions for making these changes by hand, except for packages and the number of GPUs."""
         parts = [change for source in self._sources.values() for change in source.changes()]
         parts += [f"export {name}={shlex.quote(value)}" for name, value in self.environment.items()]
         if self.trainer and (settings := self.program.trainer):
             if settings.source == "flags":
                 words = (word for name, value in self.trainer.items() for word in (f"--{name}", str(value)))
                 parts.append(f"Add to its arguments: {shlex.join(words)}")
+            elif settings.source == "file":
+                lines = (f"{name}: {json.dumps(value)}" for name, value in self.trainer.items())
+                parts += ["Set in its YAML or JSON file:", *lines]
             else:
-                where = "the file of its" if settings.source == "file" else "its"
                 keywords = ", ".join(f"{name}={value!r}" for name, value in self.trainer.items())
-                parts.append(f"Set in {where} {settings.kind}: {keywords}")
+                parts.append(f"Set in its {settings.kind}: {keywords}")
         return "\n".join(parts)
 
 

@@ -1,6 +1,6 @@
 """`FIXES`, the table of the fixes that `advise` tries, and the small ones for the optimizer and the allocator.
 
-A fix is a function that edits a `Draft` and returns its `Cost`. Flags and stored results call it a remedy.
+A fix is a function that edits a `Draft` and says what it `Applied`. Flags and stored results call it a remedy.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from memcases.allocator.torch_versions import OPTIONS
 from memcases.errors import unknown
@@ -16,9 +17,12 @@ from memcases.protocol.trials import OptimizerInfo
 from memcases.searches.advise.attention import fused_attention
 from memcases.searches.advise.batches import batch_parts, smaller_batch
 from memcases.searches.advise.checkpointing import checkpointing
-from memcases.searches.advise.drafts import Cost, Draft, Program
+from memcases.searches.advise.drafts import Applied, Draft, Program
 from memcases.searches.advise.evidence import SAME, Equivalence, depends, differs, worst
+from memcases.searches.advise.generation import chunked_prefill, quantized_cache, vae_tiling
+from memcases.searches.advise.loading import fused_loss, lora, quantized
 from memcases.searches.advise.no_grad import no_grad
+from memcases.searches.advise.offloading import offload_activations, offload_pipeline
 from memcases.searches.advise.precision import autocast, half_weights
 from memcases.searches.advise.sharding import gpu_counts, more_gpus, shards_now
 from memcases.searches.advise.source_edits import Inapplicable, SourceFile
@@ -34,16 +38,19 @@ class Fix:
 
     `make` edits the draft, or raises Inapplicable. A combination has at most one fix of each `group`. A fix that comes
     in several strengths has `levels`: the factors by which it can divide the memory in the categories (roles)
-    `divides`. `level_now` is the level that the program has already.
+    `divides`. `level_now` is the level that the program has already. A fix with a higher `reluctance` joins a
+    combination later. One that `needs` a library isn't mentioned for a program without it, unless it is asked for.
     """
 
     name: str
     title: str
-    make: Callable[[Draft, int], Cost]
+    make: Callable[[Draft, int], Applied]
     group: str = ""
     levels: Callable[[Program], list[int]] = lambda program: [1]
     level_now: Callable[[Program], int] = lambda program: 1
     divides: tuple[str, ...] = ()
+    reluctance: int = 0
+    needs: str = ""
 
 
 def _optimizers(draft: Draft) -> list[OptimizerInfo]:
@@ -90,17 +97,17 @@ def _judge_option(draft: Draft, option: str) -> Equivalence:
     return worst(*(depends(f"{each.kind} isn't torch's, so `{option}` may change its formula") for each in others))
 
 
-def _fused_optimizer(draft: Draft, level: int) -> Cost:
+def _fused_optimizer(draft: Draft, level: int) -> Applied:
     _set_option(draft, "fused", True)
-    return Cost("fused optimizer", "Nothing. It is usually faster.", _judge_option(draft, "fused"))
+    return Applied("fused optimizer", _judge_option(draft, "fused"))
 
 
-def _single_tensor_optimizer(draft: Draft, level: int) -> Cost:
+def _single_tensor_optimizer(draft: Draft, level: int) -> Applied:
     _set_option(draft, "foreach", False)
-    return Cost("optimizer without foreach", "A slower optimizer step.", _judge_option(draft, "foreach"))
+    return Applied("optimizer without foreach", _judge_option(draft, "foreach"))
 
 
-def _8_bit_optimizer(draft: Draft, level: int) -> Cost:
+def _8_bit_optimizer(draft: Draft, level: int) -> Applied:
     optimizers = _optimizers(draft)
     candidates = [each for each in optimizers if each.library == "torch" and each.kind in _IN_8_BITS and each.has_state]
     if any(each.library == "bitsandbytes" for each in optimizers):
@@ -108,8 +115,6 @@ def _8_bit_optimizer(draft: Draft, level: int) -> Cost:
     if not candidates:
         why = "has no 8-bit form in bitsandbytes" if optimizers[0].has_state else "keeps no state to shrink"
         raise Inapplicable(f"This {optimizers[0].kind} {why}.")
-    if not draft.program.survey.has_bitsandbytes:
-        raise Inapplicable("It needs bitsandbytes. Install that, or give --with bitsandbytes, to have it tried.")
     if named := _trainers_optimizer(draft):
         if not named.startswith("adamw"):
             raise Inapplicable(f"The Trainer has no such setting for {named}.")
@@ -120,14 +125,11 @@ def _8_bit_optimizer(draft: Draft, level: int) -> Cost:
         kept = [*map(source.code, call.args), *map(source.code, keywords)]
         source.replace(call, f"bitsandbytes.optim.{optimizer.kind}8bit({', '.join(kept)})")
         source.prepare("import bitsandbytes")
-    return Cost(
-        "8-bit optimizer",
-        "The program then needs bitsandbytes.",
-        differs("the optimizer's state is quantized to 8 bits"),
-    )
+    draft.require("bitsandbytes")
+    return Applied("8-bit optimizer", differs("the optimizer's state is quantized to 8 bits"))
 
 
-def _expandable_segments(draft: Draft, level: int) -> Cost:
+def _expandable_segments(draft: Draft, level: int) -> Applied:
     program, first = draft.program, OPTIONS["expandable_segments"]
     if tuple(program.survey.torch) < first:
         raise Inapplicable(f"They came with torch {first[0]}.{first[1]}.")
@@ -136,20 +138,22 @@ def _expandable_segments(draft: Draft, level: int) -> Cost:
         raise Inapplicable("They are on already.")
     kept = [each for each in settings if not each.startswith("expandable_segments")]
     draft.environment["PYTORCH_CUDA_ALLOC_CONF"] = ",".join([*kept, "expandable_segments:True"])
-    return Cost("expandable segments", "Nothing, as a rule. It closes holes, and makes no tensor smaller.", SAME)
+    return Applied("expandable segments", SAME)
 
 
-def _split_size(draft: Draft, level: int) -> Cost:
+def _split_size(draft: Draft, level: int) -> Applied:
     survey = draft.program.survey
     if tuple(survey.torch) >= OPTIONS["expandable_segments"] or "max_split_size_mb" in survey.settings:
         raise Inapplicable("It is set already, or expandable segments do better.")
     draft.environment["PYTORCH_CUDA_ALLOC_CONF"] = f"{survey.settings},max_split_size_mb:{level}".lstrip(",")
-    return Cost(f"max_split_size_mb:{level}", "Slower, if large blocks are often given back.", SAME)
+    return Applied(f"max_split_size_mb:{level}", SAME)
 
 
 _STATE = (roles.PARAMETERS, roles.GRADIENTS, roles.OPTIMIZER_STATE, roles.OTHER)
 
-SHARDING = Fix("sharding", "more GPUs", more_gpus, levels=gpu_counts, level_now=shards_now, divides=_STATE)
+_of_transformers, _of_diffusers = partial(Fix, needs="transformers"), partial(Fix, needs="diffusers")
+
+SHARDING = Fix("sharding", "more GPUs", more_gpus, "", gpu_counts, shards_now, _STATE, reluctance=6)
 # This was the fix for fragmentation before expandable segments. It is tried only where fragmentation causes the OOM.
 SPLIT_SIZE = Fix("max-split-size", "max_split_size_mb", _split_size, levels=lambda program: [512])
 FIXES = (
@@ -159,8 +163,20 @@ FIXES = (
     Fix("fused-attention", "fused attention", fused_attention),
     Fix("fused-optimizer", "fused optimizer", _fused_optimizer, "optimizer"),
     Fix("non-foreach-optimizer", "optimizer without foreach", _single_tensor_optimizer, "optimizer"),
+    _of_transformers("fused-loss", "Liger's fused loss", fused_loss),
+    _of_transformers("chunked-prefill", "chunked prefill", chunked_prefill),
+    _of_transformers("quantized-cache", "a quantized KV cache", quantized_cache),
+    _of_transformers("activation-offloading", "activation offloading", offload_activations, reluctance=1),
+    _of_transformers("lora", "LoRA", lora, "weights", reluctance=3),
+    _of_transformers("8-bit-loading", "8-bit loading", partial(quantized, 8), "weights", reluctance=4),
+    _of_transformers("4-bit-loading", "4-bit loading", partial(quantized, 4), "weights", reluctance=5),
+    _of_diffusers("vae-tiling", "VAE tiling", vae_tiling),
+    _of_diffusers("model-offload", "model CPU offload", partial(offload_pipeline, "model"), "offload", reluctance=1),
+    _of_diffusers(
+        "sequential-offload", "sequential CPU offload", partial(offload_pipeline, "sequential"), "offload", reluctance=3
+    ),
     SHARDING,
-    Fix("half-weights", "weights in 16 bits", half_weights, "precision"),
+    Fix("half-weights", "weights in 16 bits", half_weights, "precision", reluctance=2),
     Fix("autocast", "autocast", autocast, "precision"),
     Fix("8-bit-optimizer", "8-bit optimizer", _8_bit_optimizer, "optimizer"),
     Fix("expandable-segments", "expandable segments", _expandable_segments),
@@ -171,9 +187,9 @@ MAKING_ORDER = sorted((*FIXES, SPLIT_SIZE), key=lambda fix: (fix is not SHARDING
 
 
 def fixes_named(names: Sequence[str]) -> list[Fix]:
-    """Return the fixes with these names, or all of them if none is named."""
+    """Return the fixes with these names."""
     known = [fix.name for fix in FIXES]
     for name in names:
         if name not in known:
             raise unknown("remedy", name, known)
-    return [fix for fix in FIXES if fix.name in names or not names]
+    return [fix for fix in FIXES if fix.name in names]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from memcases.protocol.trials import Place
-from memcases.searches.advise.drafts import Cost, Draft
+from memcases.searches.advise.drafts import Applied, Draft
 from memcases.searches.advise.evidence import SAME, Equivalence, depends, worst
 from memcases.searches.advise.loops import forward_path, names_in
 from memcases.searches.advise.side_effects import FUNCTIONS, read_first
@@ -26,7 +26,7 @@ _WITHOUT_GRAPH = ("item", "detach", "tolist", "numpy", "argmax", "argmin", "size
 _State = dict[str, str | None]
 
 
-def no_grad(draft: Draft, level: int) -> Cost:
+def no_grad(draft: Draft, level: int) -> Applied:
     forwards = draft.program.survey.forwards
     needed = {place for each in forwards if each.trained for place in each.stack}
     stacks: dict[Place, list[list[Place]]] = {}
@@ -48,7 +48,7 @@ def no_grad(draft: Draft, level: int) -> Cost:
         source.separate(place.line)
         source.wrap([spot.statement for spot in forward_path(source, place.line)[-1:]], "with torch.no_grad():")
         source.prepare("import torch")
-    return Cost("no_grad for inference", "Nothing. It is a little faster.", worst(*verdicts.values()))
+    return Applied("no_grad for inference", worst(*verdicts.values()))
 
 
 def _judge(draft: Draft, stack: list[Place]) -> Equivalence:

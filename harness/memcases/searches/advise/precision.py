@@ -9,7 +9,7 @@ import ast
 from collections.abc import Sequence
 
 from memcases.protocol.trials import Forward
-from memcases.searches.advise.drafts import Cost, Draft
+from memcases.searches.advise.drafts import Applied, Draft
 from memcases.searches.advise.evidence import differs
 from memcases.searches.advise.loops import (
     Step,
@@ -24,10 +24,10 @@ from memcases.searches.advise.source_edits import Inapplicable, SourceFile, call
 
 # transformers renamed from_pretrained's `torch_dtype` in this version.
 _TAKES_DTYPE = [4, 56]
-_COST, _IN_16_BITS = "Usually faster.", differs("matrix products are computed in 16 bits")
+_IN_16_BITS = differs("matrix products are computed in 16 bits")
 
 
-def autocast(draft: Draft, level: int) -> Cost:
+def autocast(draft: Draft, level: int) -> Applied:
     program = draft.program
     if all(each.autocast for each in program.forwards) or _is_mixed(draft):
         raise Inapplicable("The program uses autocast already.")
@@ -41,7 +41,7 @@ def autocast(draft: Draft, level: int) -> Cost:
     elif trainer := draft.call(program.survey.lightning, "Trainer"):
         trainer[0].set_keyword(trainer[1], "precision", '"bf16-mixed"' if program.has_bfloat16 else '"16-mixed"')
     elif program.trains and _turn_on_own_autocast(draft):
-        return Cost("its own autocast, turned on", _COST, _IN_16_BITS)
+        return Applied("its own autocast, turned on", _IN_16_BITS)
     elif program.trains:
         for place in backward_places(draft):
             _split_backward(find_step(draft, place))
@@ -59,17 +59,17 @@ def autocast(draft: Draft, level: int) -> Cost:
             source.separate(place.line)
             source.wrap([spot.statement for spot in forward_path(source, place.line)[-1:]], header)
             source.prepare("import torch")
-    return Cost(f"autocast to {dtype}", _COST, _IN_16_BITS)
+    return Applied(f"autocast to {dtype}", _IN_16_BITS)
 
 
-def half_weights(draft: Draft, level: int) -> Cost:
+def half_weights(draft: Draft, level: int) -> Applied:
     program = draft.program
     _require_float32(draft)
     dtype = "bfloat16" if program.has_bfloat16 or program.trains else "float16"
     if _is_mixed(draft) and program.trainer and program.trainer.values["fp16"]:
         raise Inapplicable("fp16 training needs its weights in float32.")
     for model in (each for each in program.survey.models if each.dtype == "float32"):
-        if model.pretrained is not None and (loading := draft.call(model.made, "from_pretrained")):
+        if model.pretrained is not None and (loading := draft.call(model.loaded, "from_pretrained")):
             source, call = loading
             given = [each.arg for each in call.keywords if each.arg in ("dtype", "torch_dtype")]
             usual = "dtype" if program.survey.transformers >= _TAKES_DTYPE else "torch_dtype"
@@ -83,9 +83,9 @@ def half_weights(draft: Draft, level: int) -> Cost:
         _cast_around(draft, forward, "bfloat16" if dtype == "bfloat16" else "half")
     reason = "every weight is in 16 bits"
     reason += ", as is the optimizer's state, so small updates are rounded away" if program.trains else ""
-    is_slow = dtype == "bfloat16" and not program.has_bfloat16
-    sentence = f"A {program.gpus.card.name} has no bfloat16 units, so it is slow there." if is_slow else _COST
-    return Cost(f"weights in {dtype}", sentence, differs(reason))
+    if dtype == "bfloat16" and not program.has_bfloat16:
+        reason += f"; a {program.gpus.card.name} has no bfloat16 units, and only emulates them"
+    return Applied(f"weights in {dtype}", differs(reason))
 
 
 def _is_mixed(draft: Draft) -> bool:

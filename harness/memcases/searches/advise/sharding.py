@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-import re
 
 from memcases.hardware import MOST_IN_A_NODE
 from memcases.protocol.trials import Model
-from memcases.searches.advise.drafts import Cost, Draft, Program
+from memcases.searches.advise.drafts import Applied, Draft, Program
 from memcases.searches.advise.evidence import SAME, depends, differs
+from memcases.searches.advise.loading import remove_moves
 from memcases.searches.advise.source_edits import Inapplicable, calls_in
 
 _MOST_RANKS = 64
@@ -35,28 +35,26 @@ def gpu_counts(program: Program) -> list[int]:
     raise Inapplicable(f"The model is spread over {program.gpus.count} GPUs, and a node has no more.")
 
 
-def more_gpus(draft: Draft, count: int) -> Cost:
+def more_gpus(draft: Draft, count: int) -> Applied:
     program, model = draft.program, draft.program.models[0]
     draft.gpus = count
     if model.is_spread or not (program.trains or program.ranks):
         if not model.is_spread:
             _add_device_map(draft, model)
-        return Cost(f"spread over {count} GPUs", f"{count} GPUs, which work one at a time.", SAME)
+        return Applied(f"spread over {count} GPUs", SAME)
     if not model.is_sharded:
         program.require_training()
         if program.is_notebook:
             raise Inapplicable("A notebook can't be started on several ranks. Export it as a script.")
         draft.start_ranks = not program.ranks
         _add_fsdp(draft, model)
-    title, sentence = f"sharded over {count} GPUs", f"{count} GPUs, and their time in passing weights."
+    title = f"sharded over {count} GPUs"
     if count == program.ranks:
         whole = "code that reads whole weights or gradients, as clip_grad_norm_ and an EMA do, then sees one shard"
-        return Cost(title, "The GPUs' time in passing weights.", depends(whole))
+        return Applied(title, depends(whole))
     reason = f"each GPU takes a batch of its own, so a step sees {count // (program.ranks or 1)} times as many samples"
     by_hand = draft.start_ranks and not (program.trainer or program.survey.lightning)
-    return Cost(
-        title, sentence, differs(reason + (", once a DistributedSampler deals the data out" if by_hand else ""))
-    )
+    return Applied(title, differs(reason + (", once a DistributedSampler deals the data out" if by_hand else "")))
 
 
 def _add_device_map(draft: Draft, model: Model) -> None:
@@ -65,18 +63,13 @@ def _add_device_map(draft: Draft, model: Model) -> None:
         raise Inapplicable("Only a model from transformers' from_pretrained is spread over GPUs for inference.")
     source, call = loading
     source.set_keyword(call, "device_map", '"auto"')
-    # A later `.cuda()` or `.to(device)` on the model would undo the device map, so it is removed.
-    for move in calls_in(source.tree, "cuda", "to"):
-        moved = move.func.value if isinstance(move.func, ast.Attribute) else move
-        is_model = moved is call or source.code(moved) in model.names
-        if is_model and re.search("cuda|device", source.code(move).removeprefix(source.code(moved)), re.IGNORECASE):
-            source.cut_down(move, moved)
+    remove_moves(source, call, model.names)
 
 
 def _add_fsdp(draft: Draft, model: Model) -> None:
     program = draft.program
     if program.trainer:
-        if program.trainer.values["deepspeed"]:
+        if program.trainer.values.get("deepspeed"):
             raise Inapplicable(f"The program uses DeepSpeed. {_SEE_FIT}")
         draft.trainer["fsdp"] = "full_shard auto_wrap"
         return

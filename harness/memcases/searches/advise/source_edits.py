@@ -109,7 +109,16 @@ class SourceFile:
         self._pending.append((start, end, text, self._origins[start]))
 
     def cut_down(self, node: Node, start: Node) -> None:
-        """Cut off all of `node` that follows `start`, as from `model.cuda()` to `model`."""
+        """Cut off all of `node` that follows `start`, as from `model.cuda()` to `model`.
+
+        A line that would then do nothing is removed, unless it is all of its block.
+        """
+        name, whole = self.code(start), self.code(node)
+        for spot in self.path(self.original_line(node.lineno))[-1:]:
+            line = self.text[self._line_starts[node.lineno] : self._line_starts[node.lineno + 1]].strip()
+            if not calls_in(start) and line in (whole, f"{name} = {whole}") and len(spot.block) > 1:
+                self.remove(spot.statement)
+                return
         self._pending.append((self._span(start)[1], self._span(node)[1], "", 0))
 
     def surround(self, node: Node, before: str, after: str) -> None:

@@ -19,12 +19,12 @@ from memcases import limits, processes
 from memcases.environments.cache import cached_folder, digest
 from memcases.environments.package_index import without_credentials
 from memcases.environments.pythons import PYTHONS, find_python
+from memcases.environments.releases import list_releases
 from memcases.environments.requirements import package_of
 from memcases.environments.uv import Unavailable, uv
 from memcases.errors import BadInput, CannotJudge
 from memcases.progress import say
 from memcases.results.bisection import short_hash
-from memcases.searches.bisect.versions import list_releases
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -17,6 +17,7 @@ from packaging.specifiers import SpecifierSet
 
 from memcases.environments.locks import pins
 from memcases.environments.pythons import installed_python
+from memcases.environments.releases import PYTHONS, PackageRelease, list_releases, wheel_pythons, why_left_out
 from memcases.environments.requirements import package_of, parse_requirement
 from memcases.environments.stack import Stack
 from memcases.environments.uv import Unavailable
@@ -25,7 +26,6 @@ from memcases.errors import CannotJudge
 from memcases.runner.plan.environment_choice import LockedEnvironment, ResolvedEnvironment
 from memcases.runner.plan.launches import Launch
 from memcases.searches.bisect.commits import Clone, Commit
-from memcases.searches.bisect.versions import PYTHONS, PackageRelease, list_releases, wheel_pythons, why_left_out
 from memcases.targets.target import Needs
 
 # Each version of these is built for one version of torch, so they stay or move with it.

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from memcases.environments.package_index import indexes
+from memcases.environments.releases import find_release, list_releases, parse_version, why_left_out
 from memcases.environments.requirements import package_of, parse_requirement
 from memcases.environments.stack import Stack
 from memcases.errors import BadInput, CannotJudge
@@ -22,7 +23,6 @@ from memcases.runner.plan.launches import Launch, plan
 from memcases.runner.plan.options import Options
 from memcases.searches.bisect.commits import Clone, cloned
 from memcases.searches.bisect.pins import Revision
-from memcases.searches.bisect.versions import find_release, list_releases, parse_version, why_left_out
 from memcases.sizes import MiB
 from memcases.targets.catalog import find_target
 

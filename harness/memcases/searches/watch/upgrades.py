@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from packaging.version import Version
 
 from memcases.environments.locks import pins, resolve
+from memcases.environments.releases import list_releases, why_left_out
 from memcases.environments.requirements import package_of, unpinned
 from memcases.environments.stack import Stack
 from memcases.results.bisection import Difference
 from memcases.runner.plan.environment_choice import LockedEnvironment
-from memcases.searches.bisect.versions import list_releases, why_left_out
 
 NEWEST = "newest"
 

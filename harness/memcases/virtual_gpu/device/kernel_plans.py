@@ -53,6 +53,8 @@ class Plan:
     writes: tuple[int, ...]
     resizes: tuple[tuple[int, Output], ...]
     small: bool
+    # In a run of `advise`, what each call adds to `effort.spent`.
+    effort: dict[str, int] | None = None
 
 
 def divide_up(count: int, step: int) -> int:

@@ -15,6 +15,7 @@ import torch
 
 from memcases.patching import internals
 from memcases.patching.threads import OneThread
+from memcases.profiler.advise import effort
 from memcases.virtual_gpu.device.gpus import VirtualDevices
 from memcases.virtual_gpu.device.kernel_plans import Plan, Slot
 from memcases.virtual_gpu.device.unsupported import NEEDS_HOST_CODE
@@ -263,6 +264,8 @@ class PlannedKernel:
         for position, (shape, stride, _, _) in plan.resizes:
             tensors[position].resize_(shape).as_strided_(shape, stride)
         made = _allocate(plan, self._virtual_devices) if plan.steps or plan.outputs else []
+        if plan.effort:
+            effort.spent.update(plan.effort)
         if computed is None:
             for position in plan.writes:
                 self._values.forget(tensors[position])
@@ -318,6 +321,8 @@ def _repeat(plan: Plan, devices: VirtualDevices, *blocks: int) -> list[int] | No
     addresses = devices.take(plan.device, plan.steps, len(plan.outputs)) if plan.steps else [0] * len(plan.outputs)
     for position in plan.writes:
         contents.pop(blocks[position], None)
+    if plan.effort:
+        effort.spent.update(plan.effort)
     return addresses
 
 

@@ -11,6 +11,7 @@ from typing import Any, Sequence
 import torch
 
 from memcases.patching import internals
+from memcases.profiler.advise import effort
 from memcases.virtual_gpu.device.gpus import VirtualDevices
 from memcases.virtual_gpu.device.kernel_plans import Call, Output, Plan, Slot
 from memcases.virtual_gpu.dispatch import shapes
@@ -100,15 +101,21 @@ def make_plan(op: Any, tensors: Sequence[Any], copies: Any, result: Any, device:
     steps = call.finish()
     if named.get("training", True):
         writes += among(entry.writes_in_training)
+    reads = tuple(position for position in range(len(inputs)) if position not in unread)
+    spent = None
+    if effort.is_counting:
+        moved = sum(map(effort.size_of, [*(inputs[position] for position in reads + writes), *new]))
+        spent = effort.of_op(op, copies[0], copies[1], result, moved)
     return Plan(
         device=device.index,
         steps=steps,
         outputs=tuple(_output(tensor, "cpu" if at in call.on_host else device) for at, tensor in enumerate(new)),
         result=template,
-        reads=tuple(position for position in range(len(inputs)) if position not in unread),
+        reads=reads,
         writes=writes,
         resizes=tuple((at, _output(inputs[at], device)) for at in writes if inputs[at].shape != tensors[at].shape),
         small=not entry.never_computed and all(is_small(tensor.numel(), tensor.dtype) for tensor in (*inputs, *new)),
+        effort=spent,
     )
 
 

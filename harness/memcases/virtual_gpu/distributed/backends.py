@@ -12,6 +12,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 
 from memcases.errors import Unmodelled
+from memcases.profiler.advise import effort
 from memcases.profiler.profiler import Profiler
 from memcases.protocol.job import too_many_ranks
 from memcases.virtual_gpu.dispatch.kernels import VirtualGpu
@@ -123,6 +124,8 @@ class GroupBackend:
     def start(self, call: CollectiveCall, device: Any, in_batch: bool) -> StartedCollective:
         devices = self._rank.gpu.devices
         devices.collectives += 1
+        if effort.is_counting:
+            effort.spent[effort.SENT] += max(sum(map(effort.size_of, each)) for each in (call.inputs, call.outputs))
         devices.has_pipeline |= call.is_pairwise
         if not self._nccl:
             # gloo works in the host's memory, even on a GPU's tensors.

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, Iterable, NoReturn
 
 from memcases.errors import Unmodelled
+from memcases.profiler.advise import effort
 from memcases.virtual_gpu.device import callers
 from memcases.virtual_gpu.device.gpus import GPU_SHIFT, VirtualDevices
 from memcases.virtual_gpu.device.kernel_plans import round_up
@@ -123,6 +124,7 @@ class HostCode:
         backend = self._devices.backend
         self._devices.assume("host-code", _LAUNCHED)
         backend.launch(backend.get_stream(backend.get_device()))
+        effort.spent["extensions"] += 1
         self._reach.launch(words)
 
     def _answer(self, question: bytes, *numbers: int) -> int:

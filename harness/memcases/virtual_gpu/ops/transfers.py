@@ -13,6 +13,7 @@ import torch
 from memcases.checkpoints import no_weights
 from memcases.patching import internals
 from memcases.patching.threads import OneThread
+from memcases.profiler.advise import effort
 from memcases.virtual_gpu.device import host_zeros
 from memcases.virtual_gpu.device.block_tags import Request
 from memcases.virtual_gpu.device.gpus import VirtualDevices
@@ -27,6 +28,9 @@ def _copy(gpu: VirtualGpu, destination: Any, source: Any, non_blocking: bool = F
         if source.shape != destination.shape:
             source = source.expand(destination.shape)
         _stage_transfer(destination, source, non_blocking)
+        if effort.is_counting:
+            effort.spent[effort.MOVED] += sum(effort.size_of(each) for each in (source, destination) if each.is_cuda)
+            effort.spent[effort.SENT] += effort.size_of(destination) * (source.device != destination.device)
         if destination.is_cuda:
             _describe_copied_block(gpu.devices, destination)
             with OneThread():
