@@ -12,8 +12,7 @@ WEIGHTS = 4 * WIDTH * (2 * WORDS + 1 + LAYERS * (4 * WIDTH + 3 * 2 * WIDTH + 2))
 TEXT = " ".join(["a"] * TOKENS)
 
 
-@pytest.fixture
-def train(memcases, tmp_path):
+def write_model(tmp_path):
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": WORDS}
     config |= {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": 8}
     words = {"type": "WordLevel", "vocab": {"pad": 0, "a": 1, "end": 2, "b": 3}, "unk_token": "a"}
@@ -31,6 +30,11 @@ def train(memcases, tmp_path):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(json.dumps(content))
+
+
+@pytest.fixture
+def train(memcases, tmp_path):
+    write_model(tmp_path)
 
     def run(stack, script, example, *arguments):
         (tmp_path / script).mkdir(exist_ok=True)
