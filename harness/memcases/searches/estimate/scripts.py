@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
+from packaging.specifiers import SpecifierSet
 
-from memcases.environments.requirements import override
+from memcases.environments.requirements import override, package_of, parse_requirement
 from memcases.masking import mask
 from memcases.searches.estimate.settings import ATTENTIONS, OPTIMIZERS, Settings
 from memcases.targets.models import HEADS, Model
@@ -16,7 +17,7 @@ from memcases.targets.models import HEADS, Model
 # Every script names them all, so that one environment serves every model and task.
 PACKAGES = (
     *("torch==2.16.0", "transformers==5.27.1", "accelerate==1.16.0", "peft==0.22.0", "bitsandbytes==0.51.0"),
-    *("diffusers==0.43.0", "torchvision==0.29.2", "sentencepiece", "protobuf"),
+    *("diffusers==0.43.0", "torchvision==0.29.2", "sentencepiece", "protobuf", "setuptools"),
 )
 _FLASH_ATTENTION = "flash-attn==2.8.3"
 
@@ -32,13 +33,15 @@ def script_text(model: Model, settings: Settings, gpu_count: int, requirements: 
     )
     # Whatever a user typed goes through one of these, and so can only be a literal.
     templates.filters.update(python=_literal, toml=lambda text: json.dumps(mask(text)))
-    packages = [*PACKAGES, *([_FLASH_ATTENTION] if settings.attention == "flash" else [])]
+    packages = override([*PACKAGES, *([_FLASH_ATTENTION] if settings.attention == "flash" else [])], requirements)
+    versions = next(parse_requirement(each).specifier for each in packages if package_of(each) == "transformers")
     targets = settings.lora_targets or ""
     name = "pipeline" if model.is_pipeline else "train" if settings.trains else "generate"
     return templates.get_template(f"{name}.py.jinja").render(
         vars(settings),
         model=model.name,
-        packages=override(packages, requirements),
+        packages=packages,
+        is_transformers_4=_is_before_5(versions),
         gpus=gpu_count,
         trains=settings.trains,
         is_encoder=settings.is_encoder,
@@ -48,6 +51,12 @@ def script_text(model: Model, settings: Settings, gpu_count: int, requirements: 
         quantize="4bit" if settings.task == "qlora" and not model.is_quantized else settings.quantize,
         lora_targets=targets if targets == "all-linear" else [each.strip() for each in targets.split(",")],
     )
+
+
+def _is_before_5(versions: SpecifierSet) -> bool:
+    """Return whether a requirement holds transformers to a version 4, whose arguments have other names."""
+    highest = (each for each in versions if each.operator in ("==", "~=", "<=", "<"))
+    return any(each.version.startswith("4") or (each.operator == "<" and "5.0" not in each) for each in highest)
 
 
 def _literal(value: str | list[str]) -> str:
