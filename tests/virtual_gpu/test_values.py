@@ -25,6 +25,10 @@ def test_an_unknown_mask_counts_as_full(checks):
     assert checks.run["assumptions"][f"read {line('correct')}"] == f"Unknown data reads as 256 at {line('correct')}."
 
 
+def test_an_expert_may_get_no_tokens(checks):
+    assert checks["idle_expert"] == {"answer": [64, 4], "warned": {}}
+
+
 def test_answers_about_the_same_tensors_agree(checks):
     assert checks["consistency"]["answer"] == {
         "pairs": [[True, False, False, True, False, False]] * 4,

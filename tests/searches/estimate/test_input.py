@@ -147,6 +147,17 @@ def test_defaults_follow_the_task_the_gpu_and_the_model(folder, task, gpu, confi
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("versions", "is_old"), [("==4.48.1", True), ("<5", True), ("<5.3", False), (">=4.40", False), ("", False)]
+)
+def test_the_script_suits_the_version_of_transformers(folder, versions, is_old):
+    model = find_model(folder())
+    text = script_text(
+        model, with_defaults(Settings("lora"), model, parse_gpus("2xL4")), 2, [f"transformers{versions}"]
+    )
+    assert [each in text for each in ("torch_dtype=", "auto_wrap", "enable_input_require_grads")] == [is_old] * 3
+
+
 def test_what_a_user_types_stays_text_in_the_script(folder, tmp_path):
     model = find_model(folder('it\'s "{{ 1 }}"\n\\n é🙂\udcff'))
     settings = with_defaults(Settings("lora", lora_targets="q\"), v'\\"), model, parse_gpus("L4"))

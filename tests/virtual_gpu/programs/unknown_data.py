@@ -66,6 +66,12 @@ def healthy_loop():
 
 
 @noted
+def idle_expert():
+    states, nobody = unknown(64, 4), torch.zeros(0, dtype=torch.long, device="cuda")
+    return list(states.index_add(0, nobody, states[nobody]).index_add_(0, nobody, states[nobody]).shape)
+
+
+@noted
 def experts():
     ran, scores = 0, unknown(64, 4)
     for expert in range(4):

@@ -23,6 +23,10 @@ from memcases.virtual_gpu.values.known_values import MASKS
 _MOST_UNSORTED_INDICES = 3072
 _ROWS_PER_PARTIAL_SUM = 10
 
+# The meta kernel of some versions fails on a source without rows, which an expert that got no tokens adds.
+declare("aten::index_add_", returns_self=True)
+declare("aten::index_add", results=lambda named, release: named["self"].new_empty(named["self"].shape))
+
 declare("aten::index*", mixes_devices=True)
 
 
