@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
+
 import pytest
 
 from memcases.allocator.settings import MIB, Settings, parse_settings
 from memcases.allocator.torch_versions import NEWEST
-from memcases.virtual_gpu.device.gpus import _settings_from_environment
+from memcases.virtual_gpu.device.gpus import _settings_from
 
 
 @pytest.mark.parametrize(
@@ -53,6 +55,6 @@ def test_a_change_in_mid_run_resets_the_split_size_but_keeps_segments_expandable
 def test_the_newer_name_of_the_variable_counts_from_2_10_and_loses_to_the_older(monkeypatch):
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    assert [_settings_from_environment((2, minor)) for minor in (9, 10)] == ["", "expandable_segments:True"]
+    assert [_settings_from(os.environ.get, (2, minor)) for minor in (9, 10)] == ["", "expandable_segments:True"]
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:32")
-    assert _settings_from_environment((2, 10)) == "max_split_size_mb:32"
+    assert _settings_from(os.environ.get, (2, 10)) == "max_split_size_mb:32"
