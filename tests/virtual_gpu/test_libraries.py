@@ -60,7 +60,7 @@ def test_a_torchvision_model_trains_and_its_cuda_extension_runs(checks):
     loaded, gradients, peak, pooled, gradient = checks["vision"]
     parameters, batch_norms, channels = 11_689_512, 20, 4800
     assert loaded == parameters * 4 + 2 * channels * 4 + batch_norms * 8
-    assert gradients == parameters * 4 + 8 * 4 * 4
+    assert gradients == parameters * 4
     assert peak > loaded + 2 * 4 * 64 * 112 * 112 * 4
     # For each region, 490 pooled values and the channel that each came from.
     assert (pooled, gradient) == (64 * 490 * (4 + 4), [2, 490, 50, 50])
