@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import signal
 import tempfile
@@ -134,7 +135,8 @@ def benchmark(session: nox.Session) -> None:
 def run_tier(session: nox.Session, tier: str) -> None:
     """Run one tier, or with arguments whatever tests those choose."""
     install(session, "test")
-    in_parallel = ["--numprocesses", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
+    # One worker more than there are cores, since many tests wait for a download or a timeout.
+    in_parallel = ["--numprocesses", str(min((os.cpu_count() or 1) + 1, 4)), "--dist", "loadfile"]
     session.run("pytest", *(session.posargs or [f"--tier={tier}", *in_parallel]))
 
 
