@@ -17,7 +17,7 @@ from memcases.protocol.variations import Force
 from memcases.results.growth import Growth
 from memcases.results.layout import Layout, TimelineTensor
 from memcases.results.retention import Retention
-from memcases.results.run import Oom, Outcome, Recovery, RunWarning, Work
+from memcases.results.run import Oom, Outcome, Recovery, RunWarning, Serving, Work
 
 # SIGRTMIN + 7 on Linux. The runner sends it to ask for a last memory reading, before it cuts a run short.
 LAST_READING = 41
@@ -276,6 +276,21 @@ class Retried(Event):
 
     recovery: Recovery | None
     granted: list[int]
+
+
+@dataclass(frozen=True)
+class EngineSized(Event):
+    """A worker of vLLM's has loaded its weights, and has been told how large a KV cache to make."""
+
+    serving: Serving
+
+
+@dataclass(frozen=True)
+class EngineFailed(Event):
+    """vLLM has run out of GPU memory, or has given this `refusal` to start. `remedy` says which flag to change."""
+
+    remedy: str
+    refusal: str = ""
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,16 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """What vLLM holds on its fullest GPU, in bytes, and how many tokens and requests of full length its cache takes."""
+
+    weights: int
+    kv_cache: int
+    kv_cache_tokens: int
+    concurrency: float
+
+
+@dataclass(frozen=True)
 class Run:
     """All that was measured and judged in one run. `metrics` has sizes by name, such as `gpu0.peak_allocated`."""
 
@@ -187,6 +197,9 @@ class Run:
     # The bytes that torch could use of each GPU, after CUDA's contexts and NCCL's buffers.
     usable: list[int] = field(default_factory=list)
     work: Work = field(default_factory=Work)
+    serving: Serving | None = None
+    # Which of vLLM's flags to change, if it lacked memory.
+    remedy: str = ""
     oom: Oom | None = None
     warnings: list[RunWarning] = field(default_factory=list)
     caught_oom: Oom | None = None

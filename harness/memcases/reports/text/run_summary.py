@@ -16,7 +16,7 @@ from memcases.reports.text.blocks import Answer, Blank, Block, Bullets, Code, Gr
 from memcases.reports.text.live_ranks import live_ranks
 from memcases.reports.text.tables import Rows
 from memcases.reports.text.verdict import verdict_line
-from memcases.results.run import Process, Run, RunWarning
+from memcases.results.run import Gpu, Process, Run, RunWarning, Serving
 from memcases.results.value_lookup import look_up
 from memcases.sizes import format_size
 
@@ -128,7 +128,18 @@ def figure_tables(run: Run) -> list[Rows]:
         tables = [ranks.gpu_rows(run), ranks.peak_rows(live), ranks.phase_rows(run, live), ranks.process_rows(run)]
     else:
         tables = [gpu_rows(run), peak_rows(run), phase_rows(run), process_rows(run)]
-    return [rows for rows in tables if len(rows) > 1]
+    return [rows for rows in (serving_rows(run.serving, run.gpu), *tables) if len(rows) > 1]
+
+
+def serving_rows(serving: Serving | None, gpu: Gpu) -> Rows:
+    if not serving:
+        return []
+    where = f"{'each ' * (gpu.count > 1)}{gpu.kind} GPU"
+    sizes = format_size(serving.weights), format_size(serving.kv_cache)
+    return [
+        ("vLLM", "weights", "KV cache", "KV cache tokens", "full-length requests"),
+        (where, *sizes, f"{serving.kv_cache_tokens:,}", f"{serving.concurrency:,.2f}"),
+    ]
 
 
 def _gpus_read(run: Run) -> list[int]:

@@ -9,7 +9,7 @@ from memcases.analysis.verdict import SLOWER, Judgment, fullest_gpu, is_cut_shor
 from memcases.protocol.variations import WORST
 from memcases.reports.text import leaks
 from memcases.results.growth import GROWTH
-from memcases.results.run import CAUGHT_OOM, Oom, Run, RunWarning
+from memcases.results.run import CAUGHT_OOM, Oom, Run, RunWarning, Serving
 from memcases.sizes import format_size
 
 VERDICTS = {"fits": "fits", "does-not-fit": "does not fit", "unknown": "unknown"}
@@ -43,9 +43,9 @@ def reason(run: Run) -> str:
         what = "failed" if run.outcome == "error" else "timed out"
         sentences = [f"the run {what}{_after_steps(run)}, so the job's peak wasn't seen: {_first_line(run.error)}"]
     elif judgment.verdict == "fits":
-        sentences = [_peak(run), _work(run), *remarks(run)]
+        sentences = [_peak(run), cache_in_words(run.serving) if run.serving else _work(run), *remarks(run)]
     elif judgment.verdict == "does-not-fit":
-        sentences = [_failure(run, judgment)]
+        sentences = [_failure(run, judgment), run.remedy]
     else:
         seen = _failure(run, judgment) if judgment.oom else _peak_so_far(run)
         sentences = [*(_doubt(doubt, run) for doubt in judgment.doubts), seen[:1].upper() + seen[1:]]
@@ -74,6 +74,15 @@ def gpus_in_words(run: Run) -> str:
         # The size is needed only where a model is sold in several.
         name = name if name.startswith(("A100-", "V100-")) else re.sub(r"-\d+GB$", "", name)
     return f"a {run.gpu.kind} {name}" if run.gpu.count == 1 else f"{run.gpu.count:,} {run.gpu.kind} {name} GPUs"
+
+
+def cache_in_words(serving: Serving) -> str:
+    if not serving.kv_cache:
+        return "vLLM keeps no KV cache for this model."
+    return (
+        f"vLLM's KV cache holds {serving.kv_cache_tokens:,} tokens, or {serving.concurrency:,.2f} requests of the "
+        "full length."
+    )
 
 
 def _lead(run: Run) -> str:
@@ -159,6 +168,8 @@ def _failure(run: Run, judgment: Judgment) -> str:
         planned = run.work.planned_steps
         end = "The loop has no end." if run.work.ending == "endless" else f"The job has {planned or 0:,} steps."
         return f"{leaks.sentence(leak, run.gpu.kind)} {end}"
+    if not judgment.oom and run.remedy:
+        return _first_line(run.error)
     if not judgment.oom:
         return f"the run ran out of memory{_after_steps(run)}: {_first_line(run.error)}"
     if run.outcome == "oom":

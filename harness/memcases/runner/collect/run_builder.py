@@ -26,6 +26,7 @@ from memcases.runner.collect.findings import Findings
 from memcases.runner.collect.leaks import with_growth
 from memcases.runner.collect.metrics import Member, members_of, named, with_metrics
 from memcases.runner.collect.nodes import with_visible_gpus
+from memcases.runner.collect.serving import with_serving
 from memcases.runner.collect.shortening import InFull, needed_in_full
 from memcases.runner.collect.verdict import with_usable, with_verdict
 from memcases.runner.collect.warnings import child_warnings, with_outliers, with_ranges, with_warnings
@@ -81,6 +82,7 @@ def collect(blank: Run, job: Job, observed: Observations, options: Options) -> M
         oom, ending = replace(ooms[-1], message=ending.error or ""), replace(ending, error=None)
     listed = [_as_process(member, members) for member in members]
     run = replace(run, outcome=ending.outcome, error=ending.error, oom=oom, processes=listed)
+    run = with_serving(run, logs, ooms)
     run = with_ranges(with_copied_ranks(run, members))
     run = with_visible_gpus(run, job)
     run = replace(

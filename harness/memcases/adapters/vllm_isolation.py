@@ -1,0 +1,25 @@
+"""vLLM in a trial run: it reports no usage, stays on loopback, and leaves nothing that a real run would load.
+
+vLLM reads each setting through one table, so these win over the environment, even if a script changes that later.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from memcases.adapters import when_imported
+from memcases.profiler.profiler import Profiler
+
+
+@when_imported("vllm.envs")
+def _override_settings(envs: Any, profiler: Profiler) -> None:
+    job, settings = profiler.job, envs.environment_variables
+    if job.is_trial:
+        settings["VLLM_NO_USAGE_STATS"] = lambda: True
+    if job.gpu == "virtual":
+        # Without an address, vLLM connects a socket to a public one to learn its own.
+        settings["VLLM_HOST_IP"] = lambda: "127.0.0.1"
+        settings["VLLM_CACHE_ROOT"] = lambda: str(job.scratch / "vllm")
+        # This also covers a `cache_dir` in the compilation config, and the ahead-of-time cache.
+        settings["VLLM_DISABLE_COMPILE_CACHE"] = lambda: True
+        settings["VLLM_USE_AOT_COMPILE"] = settings["VLLM_USE_MEGA_AOT_ARTIFACT"] = lambda: False

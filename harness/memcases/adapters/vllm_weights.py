@@ -1,0 +1,51 @@
+"""vLLM under `--no-weights`: its own dummy loader builds the model, so no checkpoint is downloaded or read."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from memcases.adapters import when_imported
+from memcases.patching import patches
+from memcases.profiler.profiler import Profiler
+from memcases.virtual_gpu.device.unsupported import stop
+
+# With these loaders, the checkpoint decides what the parameters' shapes are.
+_SHAPED_BY_FILE = ("bitsandbytes", "gguf")
+_DUMMY = "vLLM's dummy loader made the weights. What a real checkpoint takes for a moment as it loads isn't counted."
+
+
+@when_imported("vllm.model_executor.model_loader")
+def _load_nothing(loaders: Any, profiler: Profiler) -> None:
+    def with_dummy_format(choose: Any) -> Any:
+        def choose_dummy(config: Any) -> Any:
+            if config.load_format in _SHAPED_BY_FILE:
+                reason = f"vLLM's {config.load_format} loader needs the checkpoint. Leave out --no-weights."
+                stop(profiler.assume, reason)
+            profiler.assume("vllm-weights", _DUMMY)
+            config = copy.copy(config)
+            config.load_format, config.model_loader_extra_config = "dummy", {}
+            return choose(config)
+
+        return choose_dummy
+
+    if profiler.job.no_weights:
+        patches.wrap(loaders, "get_model_loader", with_dummy_format)
+
+
+@when_imported("vllm.model_executor.model_loader.weight_utils")
+def _write_nothing(weights: Any, profiler: Profiler) -> None:
+    """Leave dummy weights unwritten. To fill one of 8 bits, vLLM makes copies that a real checkpoint doesn't need."""
+
+    def forgetting(fill: Any) -> Any:
+        from memcases.virtual_gpu.device.gpus import VirtualDevices
+        from memcases.virtual_gpu.values.known_values import KnownValues
+
+        def forget(weight: Any, *arguments: Any, **keywords: Any) -> None:
+            if weight.is_cuda and weight.is_floating_point() and isinstance(profiler.gpus, VirtualDevices):
+                KnownValues(profiler.gpus).forget(weight)
+
+        return forget
+
+    if profiler.job.no_weights and profiler.job.gpu == "virtual" and hasattr(weights, "initialize_single_dummy_weight"):
+        patches.wrap(weights, "initialize_single_dummy_weight", forgetting)
