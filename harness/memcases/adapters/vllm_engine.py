@@ -14,7 +14,7 @@ from memcases.adapters import when_imported
 from memcases.patching import patches
 from memcases.profiler.profiler import Profiler
 from memcases.protocol.events import EngineFailed, EngineSized
-from memcases.results.run import Serving
+from memcases.results.run import EngineFailure, Serving
 from memcases.sizes import format_size
 from memcases.virtual_gpu.device.unsupported import missing_hooks, moved_hooks
 
@@ -47,14 +47,12 @@ def _watch_worker(module: Any, profiler: Profiler) -> None:
         @functools.wraps(method)
         def call(worker: Any, *arguments: Any, **keywords: Any) -> Any:
             try:
-                if method.__name__ == "initialize_from_config":
-                    profiler.events.emit(EngineSized(_figures(worker, *arguments, **keywords)))
                 return method(worker, *arguments, **keywords)
             except Exception as error:
                 if "CUDA out of memory" in str(error):
                     is_fixed = getattr(worker.cache_config, "kv_cache_memory_bytes", None)
                     flag = "--kv-cache-memory-bytes" if is_fixed else "--gpu-memory-utilization"
-                    profiler.events.emit(EngineFailed(remedy.format(flag)))
+                    profiler.events.emit(EngineFailed(EngineFailure(remedy.format(flag))))
                 raise
 
         return call
@@ -64,13 +62,23 @@ def _watch_worker(module: Any, profiler: Profiler) -> None:
             try:
                 return request(snapshot, cache_config)
             except ValueError:
-                profiler.events.emit(_budget_refusal(snapshot, cache_config.gpu_memory_utilization))
+                profiler.events.emit(EngineFailed(_budget_refusal(snapshot, cache_config.gpu_memory_utilization)))
                 raise
 
         return request_or_report
 
+    def reported(make_cache: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def report_and_make(worker: Any, kv_cache_config: Any) -> None:
+            profiler.events.emit(EngineSized(_figures(worker, kv_cache_config)))
+            make_cache(worker, kv_cache_config)
+            if profiler.gpus and profiler.gpus.claims:
+                profiler.gpus.claims.mark_kv_cache(getattr(worker.model_runner, "kv_caches", None))
+
+        return report_and_make
+
     if can_adapt(profiler, module, "request_memory", *(f"Worker.{name}" for name in _REMEDIES)):
         patches.wrap(module, "request_memory", checked)
+        patches.wrap(module.Worker, "initialize_from_config", reported)
         for name, remedy in _REMEDIES.items():
             setattr(module.Worker, name, watched(remedy, getattr(module.Worker, name)))
 
@@ -83,7 +91,7 @@ def _watch_cache_check(module: Any, profiler: Profiler) -> None:
                 check(available, needed, length, longest_in)
             except ValueError:
                 longest = longest_in(available) if available > 0 else 0
-                profiler.events.emit(_cache_refusal(available, needed(), length, longest))
+                profiler.events.emit(EngineFailed(_cache_refusal(available, needed(), length, longest)))
                 raise
 
         return check_or_report
@@ -106,23 +114,26 @@ def _figures(worker: Any, kv_cache_config: Any) -> Serving:
     return Serving(weights, size, tokens, get_max_concurrency_for_kv_cache_config(config, kv_cache_config))
 
 
-def _budget_refusal(snapshot: Any, share: float) -> EngineFailed:
+def _budget_refusal(snapshot: Any, share: float) -> EngineFailure:
     free, total = snapshot.free_memory, snapshot.total_memory
-    return EngineFailed(
+    return EngineFailure(
         f"Lower --gpu-memory-utilization from {share:g} to less than {math.floor(100 * free / total) / 100:g}.",
         f"vLLM refuses to start: it is to take {format_size(int(share * total))}, and {format_size(free)} is free.",
     )
 
 
-def _cache_refusal(available: int, needed: int, length: int, longest: int) -> EngineFailed:
+def _cache_refusal(available: int, needed: int, length: int, longest: int) -> EngineFailure:
     if not longest:
-        return EngineFailed(
+        return EngineFailure(
             f"Raise --gpu-memory-utilization, {_SMALLER_STEP}, {_SMALLER_WEIGHTS}.",
             f"vLLM refuses to start: the weights and one step leave no room for a KV cache, and one request of "
             f"{length:,} tokens needs {format_size(needed - available)} more.",
+            needed,
         )
-    return EngineFailed(
+    return EngineFailure(
         f"Lower --max-model-len to {longest}, raise --gpu-memory-utilization, or give --kv-cache-dtype fp8.",
         f"vLLM refuses to start: one request of {length:,} tokens needs {format_size(needed)} of KV cache, and "
         f"{format_size(available)} is left for it.",
+        needed,
+        longest,
     )

@@ -17,7 +17,7 @@ from memcases.protocol.variations import Force
 from memcases.results.growth import Growth
 from memcases.results.layout import Layout, TimelineTensor
 from memcases.results.retention import Retention
-from memcases.results.run import Oom, Outcome, Recovery, RunWarning, Serving, Work
+from memcases.results.run import EngineFailure, Oom, Outcome, Recovery, RunWarning, Serving, Work
 
 # SIGRTMIN + 7 on Linux. The runner sends it to ask for a last memory reading, before it cuts a run short.
 LAST_READING = 41
@@ -287,10 +287,9 @@ class EngineSized(Event):
 
 @dataclass(frozen=True)
 class EngineFailed(Event):
-    """vLLM has run out of GPU memory, or has given this `refusal` to start. `remedy` says which flag to change."""
+    """vLLM has run out of GPU memory, or has refused to start for lack of it."""
 
-    remedy: str
-    refusal: str = ""
+    failure: EngineFailure
 
 
 @dataclass(frozen=True)

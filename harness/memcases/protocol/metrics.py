@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 _METRIC = re.compile(r"(?:(.+)\.)?(?:host|gpu(0|[1-9]\d*))\.(\w+)")
 
+# The measures of what a process takes of a virtual GPU outside torch's allocator, besides CUDA's context.
+OUTSIDE_TORCH = ("nccl_buffers", "cuda_malloc", "graph_launches")
+
 
 class Metric(NamedTuple):
     """A measurement's name, in parts. `card` is the GPU, or None for the host. `phase` is empty for the whole run."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from memcases.results.run import Gpu, RunWarning, Verdict
+from memcases.results.run import Gpu, RunWarning, Serving, Verdict
 
 FORMAT = 1
 FILE_NAME = "estimate.json"
@@ -41,7 +41,7 @@ class Estimate:
     """Whether a model fits `gpu` with `settings`, and what else does."""
 
     verdict: Verdict
-    # The peak allocated on the fullest GPU, with no limit. None if the script failed.
+    # The peak allocated on the fullest GPU, with no limit, and for vLLM the least KV cache. None if the script failed.
     need: int | None
     headroom: int | None
     script: str
@@ -57,7 +57,9 @@ class Estimate:
     # The other settings that were tried on the same GPUs, and the GPUs that were tried with the same settings.
     changes: list[Alternative] = field(default_factory=list)
     setups: list[Alternative] = field(default_factory=list)
-    serving: dict[str, float] | None = None
+    serving: Serving | None = None
+    # To serve: the command line of `vllm serve` with the same settings.
+    command: list[str] = field(default_factory=list)
     warnings: list[RunWarning] = field(default_factory=list)
     assumptions: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)

@@ -183,6 +183,18 @@ class Serving:
 
 
 @dataclass(frozen=True)
+class EngineFailure:
+    """How vLLM lacked GPU memory. `remedy` says which flag to change."""
+
+    remedy: str
+    # Why it refused to start, or empty if it ran out.
+    refusal: str = ""
+    # If its KV cache is too small: the bytes that a request of full length needs, and the longest that it would hold.
+    request_cache: int = 0
+    longest: int = 0
+
+
+@dataclass(frozen=True)
 class Run:
     """All that was measured and judged in one run. `metrics` has sizes by name, such as `gpu0.peak_allocated`."""
 
@@ -198,8 +210,7 @@ class Run:
     usable: list[int] = field(default_factory=list)
     work: Work = field(default_factory=Work)
     serving: Serving | None = None
-    # Which of vLLM's flags to change, if it lacked memory.
-    remedy: str = ""
+    engine_failure: EngineFailure | None = None
     oom: Oom | None = None
     warnings: list[RunWarning] = field(default_factory=list)
     caught_oom: Oom | None = None

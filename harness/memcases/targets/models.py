@@ -65,6 +65,12 @@ class Model:
         return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
     @property
+    def heads(self) -> int | None:
+        """How many attention heads it has, if its config says."""
+        counts = (self._text_config.get(key) for key in ("num_attention_heads", "n_head"))
+        return next((count for count in counts if isinstance(count, int) and count > 0), None)
+
+    @property
     def can_exceed_context(self) -> bool:
         """Whether its positions are rotary. A table of positions ends, and only a real GPU would notice that."""
         return any("rope" in key or "rotary" in key for key in self._text_config)

@@ -15,7 +15,10 @@ from memcases.results.run import Run
 MOST_SHOWN = 3
 # Each of these is the first word of an assumption's name.
 # Estimates of a little memory, which matter only to a job that is near the GPU's limit.
-_SMALL = ("context", "nccl-buffers", "kernels", "host-lead", "autotune", "padding", "triton", "compile", "cuda-graphs")
+_SMALL = (
+    *("context", "nccl-buffers", "kernels", "host-lead", "autotune", "padding", "triton", "compile", "cuda-graphs"),
+    *("late-kernels", "multicast", "flashinfer", "vllm-weights"),
+)
 # The verdict rests on the upper end of these ranges, so they can't overturn "fits".
 _UPPER_ENDS = ("peak-range", "torchscript", "cudnn-workspace", "cudnn-recurrent", BOUND)
 # These are about the host, about what is reported, or about values as they are in any healthy run.

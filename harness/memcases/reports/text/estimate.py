@@ -10,15 +10,16 @@ from memcases.analysis.verdict import leaks_of
 from memcases.reports.text import oom_explanation
 from memcases.reports.text.assumptions import could_move_verdict
 from memcases.reports.text.blocks import Text, plain
+from memcases.reports.text.run_summary import serving_rows
 from memcases.reports.text.tables import aligned
-from memcases.reports.text.verdict import VERDICTS, gpus_in_words, reason, remarks
+from memcases.reports.text.verdict import VERDICTS, cache_in_words, gpus_in_words, reason, remarks
 from memcases.results.estimate import Alternative, Estimate, Largest
 from memcases.results.layout import Layout
 from memcases.results.run import Run
 from memcases.sizes import format_size
 
 _WIDTH = 116
-_LIBRARIES = ("torch", "transformers")
+_LIBRARIES = ("vllm", "torch", "transformers")
 # The assumptions about memory that torch doesn't count. The first two are stated only if the job is close to the limit.
 _OUTSIDE_TORCH = ("context", "nccl-buffers", "paged")
 _HOW_TO_GO_ON = "estimate.log has its output. You can edit the script, and measure it with `memcases run --no-weights`."
@@ -39,6 +40,26 @@ def summary(run: Run, need: int | None, usable: int) -> str:
     return f"{line}." if need > usable else f"{line}, but fragmentation takes more than the rest."
 
 
+def serving_summary(run: Run, need: int | None, requests: int, length: int, share: float) -> str:
+    """Return the verdict on serving so many `requests` at once, with this `share` of each GPU, on one line."""
+    lead = f"{VERDICTS[run.verdict or 'unknown'].capitalize()} on {gpus_in_words(run)}"
+    if need is None or run.verdict not in ("fits", "does-not-fit"):
+        return f"{lead}: {reason(run)}"
+    load = f"{requests:,} request{'s' * (requests > 1)} of {length:,} tokens"
+    where = " of each" if run.gpu.count > 1 else ""
+    line = f"{lead}: vLLM needs {format_size(need)}{where} for {load}, and takes {format_size(share * run.gpu.total)}."
+    oom = run.oom or run.caught_oom
+    if oom and run.serving:
+        return (
+            f"{line} It passes its own check of memory, and then runs out, asking for {format_size(oom.requested)}. "
+            "Lower --gpu-memory-utilization or --batch."
+        )
+    if run.serving:
+        waiting = "" if run.verdict == "fits" else " The others would wait their turn."
+        return f"{line} {cache_in_words(run.serving)}{waiting}"
+    return f"{line} {'It runs out of memory as it starts' if oom else 'It refuses to start'}."
+
+
 def describe_estimate(estimate: Estimate) -> str:
     held = oom_explanation.held(Layout(estimate.held, of_activations=estimate.of_activations))
     # A space that doesn't break keeps each option with its value.
@@ -52,9 +73,11 @@ def describe_estimate(estimate: Estimate) -> str:
     ]
     parts = [
         "\n".join(filter(None, lines)),
+        aligned(serving_rows(estimate.serving, estimate.gpu)) if estimate.serving else "",
         _table("On the same GPUs, with", estimate.changes),
         _table("With the same options, on", estimate.setups),
         plain(Text(f"Settings: {' '.join(settings)}", _WIDTH))
+        + (f"\nAs a server: {shlex.join(estimate.command)}" if estimate.command else "")
         + f"\nAll figures are virtual, with {libraries}. The script, which runs on real GPUs too: {estimate.script}",
     ]
     return "\n\n".join(filter(None, parts))

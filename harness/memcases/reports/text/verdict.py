@@ -45,7 +45,7 @@ def reason(run: Run) -> str:
     elif judgment.verdict == "fits":
         sentences = [_peak(run), cache_in_words(run.serving) if run.serving else _work(run), *remarks(run)]
     elif judgment.verdict == "does-not-fit":
-        sentences = [_failure(run, judgment), run.remedy]
+        sentences = [_failure(run, judgment), run.engine_failure.remedy if run.engine_failure else ""]
     else:
         seen = _failure(run, judgment) if judgment.oom else _peak_so_far(run)
         sentences = [*(_doubt(doubt, run) for doubt in judgment.doubts), seen[:1].upper() + seen[1:]]
@@ -168,7 +168,7 @@ def _failure(run: Run, judgment: Judgment) -> str:
         planned = run.work.planned_steps
         end = "The loop has no end." if run.work.ending == "endless" else f"The job has {planned or 0:,} steps."
         return f"{leaks.sentence(leak, run.gpu.kind)} {end}"
-    if not judgment.oom and run.remedy:
+    if not judgment.oom and run.engine_failure:
         return _first_line(run.error)
     if not judgment.oom:
         return f"the run ran out of memory{_after_steps(run)}: {_first_line(run.error)}"

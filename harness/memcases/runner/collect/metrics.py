@@ -20,7 +20,7 @@ from memcases.protocol.events import (
     SeenGpu,
     VirtualGpusSeen,
 )
-from memcases.protocol.metrics import Metric, place_name
+from memcases.protocol.metrics import OUTSIDE_TORCH, Metric, place_name
 from memcases.protocol.roles import OTHER_PROCESSES
 from memcases.protocol.shared_gpus import Figures, SharedGpus
 from memcases.results.layout import Layout, TimelineTensor
@@ -231,7 +231,7 @@ def _whole_gpus(member: Member) -> Metrics:
 
 def _gpu_metrics(gpu: int, users: Sequence[Member]) -> Metrics:
     metrics, node = {}, users[0].node
-    for measure in (*_PEAKS, "allocated", "reserved", "consumed", "nccl_buffers", "cuda_malloc", "peak_reserved_ahead"):
+    for measure in (*_PEAKS, "allocated", "reserved", "consumed", *OUTSIDE_TORCH, "peak_reserved_ahead"):
         metric = Metric(measure, gpu)
         if sizes := [member.metrics[metric] for member in users if metric in member.metrics]:
             metrics[metric] = sum(sizes)

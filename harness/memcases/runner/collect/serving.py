@@ -20,13 +20,13 @@ def with_serving(run: Run, logs: EventLog, ooms: Sequence[Oom]) -> Run:
             concurrency=min(each.concurrency for each in sized),
         )
         run = replace(run, serving=serving)
-    failure = next((event for _, event in logs.each(EngineFailed)), None)
+    failure = next((event.failure for _, event in logs.each(EngineFailed)), None)
     if not failure or run.outcome == "timeout":
         return run
     if run.outcome == "completed":
         said = f"{failure.refusal or 'vLLM ran out of memory.'} The program went on, perhaps without that work."
         return replace(run, warnings=[*run.warnings, RunWarning("failed-engine", f"{said} {failure.remedy}")])
     if failure.refusal:
-        return replace(run, outcome="oom", error=failure.refusal, remedy=failure.remedy)
+        return replace(run, outcome="oom", error=failure.refusal, engine_failure=failure)
     oom = run.oom or next(reversed(ooms), None)
-    return replace(run, outcome="oom", oom=oom, error=None if oom else run.error, remedy=failure.remedy)
+    return replace(run, outcome="oom", oom=oom, error=None if oom else run.error, engine_failure=failure)

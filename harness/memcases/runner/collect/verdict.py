@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from memcases.analysis.verdict import fullest_gpu, judge, on_gpu
 from memcases.hardware import GpuSpec
-from memcases.protocol.metrics import Metric
+from memcases.protocol.metrics import OUTSIDE_TORCH, Metric
 from memcases.results.run import Run
 
 
@@ -36,5 +36,5 @@ def _usable(run: Run, gpu: int, free: int, spec: GpuSpec | None) -> int:
         return usable
     metric = str(Metric("peak_allocated", gpu))
     contexts = max(1, sum(bool(process.metrics.get(metric)) for process in run.processes))
-    outside = on_gpu(run, "nccl_buffers", gpu) + on_gpu(run, "cuda_malloc", gpu)
+    outside = sum(on_gpu(run, measure, gpu) for measure in OUTSIDE_TORCH)
     return min(usable, spec.card.total - contexts * spec.context - outside)

@@ -13,7 +13,7 @@ from typing import Any
 from memcases.cloud_instances import INSTANCES
 from memcases.hardware import GPUS, LESS_COMMON, USUAL_NODE, GpuModel, GpuSpec, parse_gpus
 from memcases.searches.advise.other_gpus import rooms
-from memcases.searches.estimate.settings import AMPERE, Settings, half_precision
+from memcases.searches.estimate.settings import AMPERE, Settings, can_split, half_precision
 from memcases.searches.estimate.trials import Trials, Tried
 
 # Without --gpu, the need is first measured on this, and GPUs are added until none has to be larger.
@@ -38,7 +38,9 @@ def leaner_settings(trials: Trials, asked: Settings, base: Tried) -> Iterator[Tr
         (lambda now: now.task == "train" and now.optimizer in _ADAMW and not now.parallel, {"optimizer": "adamw-8bit"}),
         (lambda now: now.task == "train", {"task": "lora", "dtype": half}),
         (lambda now: now.task == "lora" and not trials.model.is_quantized, {"task": "qlora", "dtype": half}),
-        (lambda now: now.quantize in ("off", "8bit"), {"quantize": "4bit"}),
+        (lambda now: now.task == "generate" and now.quantize in ("off", "8bit"), {"quantize": "4bit"}),
+        (lambda now: now.kv_cache_dtype == "auto", {"kv_cache_dtype": "fp8"}),
+        (lambda now: now.task == "serve" and now.quantize == "off", {"quantize": "fp8"}),
     ]
     last = base
     for applies, change in changes:
@@ -78,10 +80,11 @@ def _on_more_gpus(trials: Trials, asked: Settings, base: Tried, room: int) -> It
         return
     for count in _COUNTS:
         # At best, all of the need is shared out. Generation is one process, and so stays on one node.
-        is_worth_a_run = count > last.gpus.count and last.attempt.peak * last.gpus.count / count <= room
-        if is_worth_a_run and (asked.trains or count <= USUAL_NODE):
+        is_worth_a_run = count > last.gpus.count and last.size * last.gpus.count / count <= room
+        is_even = asked.task != "serve" or can_split(trials.model, count)
+        if is_worth_a_run and is_even and (asked.trains or count <= USUAL_NODE):
             yield (tried := trials.run(asked, replace(base.gpus, count=count)))
-            if not (tried.fits or tried.lacks_memory) or tried.attempt.peak * _LARGER > last.attempt.peak:
+            if not (tried.fits or tried.lacks_memory) or tried.size * _LARGER > last.size:
                 return
             last = tried
 
@@ -99,7 +102,7 @@ def _smallest_gpus(
         if gpu.total >= below:
             return
         is_known = gpu == sample.gpus.card
-        is_too_small = gpu.total <= above or room[gpu.name] - outside < sample.attempt.peak
+        is_too_small = gpu.total <= above or room[gpu.name] - outside < sample.size
         if (is_too_small and not (is_known and sample.fits)) or (needs_cloud and gpu.name not in _RENTED):
             continue
         yield (tried := sample if is_known else trials.run(asked, GpuSpec(gpu, sample.gpus.count)))

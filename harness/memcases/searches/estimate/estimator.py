@@ -9,13 +9,15 @@ from pathlib import Path
 from memcases.errors import BadInput
 from memcases.hardware import GpuSpec
 from memcases.protocol import roles
-from memcases.reports.text.estimate import summary
+from memcases.reports.text.estimate import serving_summary, summary
 from memcases.results.estimate import Alternative, Estimate, Largest
 from memcases.results.outputs import Outputs
 from memcases.runner.plan.flags import as_words
 from memcases.runner.plan.options import Options
 from memcases.scratch import scratch_folder
 from memcases.searches.estimate import alternatives
+from memcases.searches.estimate.scripts import serving_flags
+from memcases.searches.estimate.serving import Served, ServingTrials
 from memcases.searches.estimate.settings import Settings, with_defaults
 from memcases.searches.estimate.trials import Trials, Tried
 from memcases.targets.models import Model
@@ -38,7 +40,7 @@ def estimate(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | 
     """
     assert options.out
     with scratch_folder("memcases-estimate-", Path(tempfile.gettempdir())) as folder:
-        trials = Trials(model, options, folder)
+        trials = (ServingTrials if asked.task == "serve" else Trials)(model, options, folder)
         base = trials.run(asked, gpus or _ONE_USUAL_GPU)
         largest, changes, setups = None, [], []
         if not gpus and (base.fits or base.lacks_memory):
@@ -51,7 +53,7 @@ def estimate(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | 
             setups = list(alternatives.other_gpus(trials, asked, base)) if gpus else setups
         script = Outputs(options.out).copy_in(base.script.file, base.script.file.name)
     found, run = base.attempt, base.run
-    return Estimate(
+    answer = Estimate(
         verdict=base.verdict,
         need=base.need,
         headroom=run.headroom,
@@ -70,13 +72,30 @@ def estimate(model: Model, asked: Settings, gpus: GpuSpec | None, search: str | 
         assumptions=run.assumptions,
         versions=run.versions,
     )
+    return _with_serving(answer, base, model) if isinstance(base, Served) else answer
+
+
+def _with_serving(answer: Estimate, base: Served, model: Model) -> Estimate:
+    """Return the estimate in vLLM's terms. Past an OOM, its figures would be those of no GPU."""
+    run, share = base.run, base.settings.gpu_memory_utilization or 1
+    (_, name), *flags = serving_flags(model, base.settings, base.gpus.count)
+    return replace(
+        answer,
+        summary=serving_summary(run, base.need, base.requests, base.settings.length or 0, share),
+        serving=None if run.oom or run.caught_oom else run.serving,
+        held=answer.held if run.outcome == "completed" else {},
+        command=["vllm", "serve", name, *(word for flag in flags for word in flag)],
+    )
 
 
 def _largest(trials: Trials, base: Tried, search: str | None) -> Largest | None:
     """Search for the largest batch or length. By default it is the length if not even one row fits."""
+    if isinstance(base, Served) and not (search or base.lacks_memory):
+        # The verdict already says how many requests the cache holds.
+        return None
     if base.held(roles.PARAMETERS, roles.GRADIENTS, roles.OPTIMIZER_STATE) > base.attempt.usable:
         return None
-    is_too_long = not base.fits and base.settings.batch == 1 and base.settings.length
+    is_too_long = not base.fits and (base.settings.batch or 1) == 1 and base.settings.length
     return trials.largest(base, search or ("length" if is_too_long else "batch"))
 
 

@@ -13,7 +13,7 @@ from memcases.runner.plan.flags import Flag, flags_of
 from memcases.targets.models import HEADS, Model
 from memcases.targets.parameters import Parameter
 
-TASKS = ("train", "lora", "qlora", "generate")
+TASKS = ("train", "lora", "qlora", "generate", "serve")
 # Each option's value, and the name that transformers has for it.
 OPTIMIZERS = {
     "adamw": "adamw_torch_fused",
@@ -28,7 +28,7 @@ MOST_ROWS, MOST_TOKENS = 1 << 14, 1 << 24
 # The first compute capability with bfloat16 and FlashAttention.
 AMPERE = (8, 0)
 
-_USUAL_LENGTH, _USUAL_NEW_TOKENS = 2048, 16
+_USUAL_LENGTH, _USUAL_NEW_TOKENS, _SHORTEST_SERVED = 2048, 16, 16
 
 
 def _number(name: str, help: str, most: int, least: int = 1) -> Flag:
@@ -45,16 +45,17 @@ def _switch(name: str, help: str) -> Flag:
 
 
 _DROPOUT = partial(Parameter(0.05, "", 0, 1).accept, "--lora-dropout")
+_SHARE = partial(Parameter(0.9, "", 0.01, 1).accept, "--gpu-memory-utilization")
 
 
 @dataclass(frozen=True)
 class Settings:
     """What the script does. A field is None if it wasn't given or, after `with_defaults`, if it doesn't apply."""
 
-    task: Annotated[str, _choice("--task", TASKS, "train every weight, train adapters, or generate")]
-    batch: Annotated[int | None, _number("--batch", "rows in a batch, on each GPU (default: 1)", MOST_ROWS)] = None
+    task: Annotated[str, _choice("--task", TASKS, "train every weight, train adapters, generate, or serve with vLLM")]
+    batch: Annotated[int | None, _number("--batch", "rows on each GPU, or requests at once (default: 1)", MOST_ROWS)] = None
     length: Annotated[
-        int | None, _number("--length", "tokens in a row (default: 2048, or the model's limit)", MOST_TOKENS, 2)
+        int | None, _number("--length", "tokens in a row (default: 2048; to serve, the model's limit)", MOST_TOKENS, 2)
     ] = None
     new_tokens: Annotated[
         int | None, _number("--new-tokens", "how many of those are generated (default: 16)", MOST_TOKENS)
@@ -82,7 +83,13 @@ class Settings:
         str | None, _choice("--attention", ATTENTIONS, "auto is sdpa where the model has it (default: auto)")
     ] = None
     quantize: Annotated[
-        str | None, _choice("--quantize", ("off", "8bit", "4bit"), "generate with bitsandbytes (default: off)")
+        str | None, _choice("--quantize", ("off", "8bit", "4bit", "fp8"), "fp8 to serve, else bitsandbytes (default: off)")
+    ] = None
+    kv_cache_dtype: Annotated[
+        str | None, _choice("--kv-cache-dtype", ("auto", "fp8"), "of vLLM's KV cache (default: auto, the model's)")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None, Flag("--gpu-memory-utilization", "SHARE", "what vLLM takes of each GPU (default: 0.9)", _SHARE)
     ] = None
     offload: Annotated[str | None, _switch("--offload", "keep a pipeline's idle models on the host (default: off)")] = (
         None
@@ -107,7 +114,7 @@ class Settings:
 
     @property
     def trains(self) -> bool:
-        return self.task != "generate"
+        return self.task not in ("generate", "serve")
 
     @property
     def is_encoder(self) -> bool:
@@ -125,9 +132,11 @@ def with_defaults(asked: Settings, model: Model, gpus: GpuSpec) -> Settings:
     """Return the settings with every default that applies. Raises BadInput for one that doesn't apply or can't work."""
     half = half_precision(gpus)
     if model.is_pipeline:
-        if asked.trains or gpus.count > 1:
+        if asked.task != "generate" or gpus.count > 1:
             raise BadInput(f"{model.name} is a pipeline of diffusers'. Give --task generate, and one GPU.")
         defaults: dict[str, Any] = {"batch": 1, "image_size": None, "dtype": half, "offload": "off"}
+    elif asked.task == "serve":
+        defaults = _serving_defaults(model)
     else:
         defaults = _transformers_defaults(replace(asked, head=asked.head or model.head), model, half)
     for name in asked.given():
@@ -137,6 +146,19 @@ def with_defaults(asked: Settings, model: Model, gpus: GpuSpec) -> Settings:
     settings = Settings(**{**defaults, **asked.given()})
     _check(settings, model, gpus)
     return settings if gpus.count > 1 else replace(settings, parallel=None)
+
+
+def _serving_defaults(model: Model) -> dict[str, Any]:
+    """Return vLLM's own defaults. It chooses the dtype, and how many requests a step takes, by the GPU."""
+    if model.head not in ("causal-lm", "image-text"):
+        raise BadInput(
+            f"{model.name} isn't a decoder that generates text. To serve it all the same, use "
+            "`memcases run --no-weights -- vllm serve MODEL`."
+        )
+    defaults: dict[str, Any] = {"batch": None, "length": model.context or _USUAL_LENGTH, "dtype": None}
+    defaults |= {"kv_cache_dtype": "auto", "gpu_memory_utilization": 0.9}
+    defaults |= {"images": 1} if model.head == "image-text" else {}
+    return defaults | ({} if model.is_quantized else {"quantize": "off"})
 
 
 def _transformers_defaults(asked: Settings, model: Model, half: str) -> dict[str, Any]:
@@ -172,6 +194,10 @@ def _check(settings: Settings, model: Model, gpus: GpuSpec) -> None:
     length = settings.length or 0
     if model.context and length > model.context and not model.can_exceed_context:
         raise BadInput(f"{model.name} has only {model.context:,} positions. Give a --length of at most that.")
+    if settings.task == "serve":
+        _check_serving(settings, model, gpus)
+    elif settings.quantize == "fp8":
+        raise BadInput("--quantize fp8 is vLLM's. Give --task serve, or 8bit or 4bit.")
     if settings.new_tokens and settings.new_tokens >= length:
         raise BadInput(f"--length counts the prompt and the new tokens. Give more than {settings.new_tokens:,}.")
     if gpus.card.capability < AMPERE and "bfloat16" in (settings.dtype, settings.autocast):
@@ -185,9 +211,25 @@ def _check(settings: Settings, model: Model, gpus: GpuSpec) -> None:
     if settings.task == "train" and model.is_quantized:
         raise BadInput(f"{model.name} is quantized, so its weights can't be trained. Give --task qlora.")
     if not settings.trains and gpus.count > MOST_IN_A_NODE:
-        raise BadInput(f"generation is one process on one node. Give at most {MOST_IN_A_NODE} GPUs.")
+        raise BadInput(f"--task {settings.task} runs on one node. Give at most {MOST_IN_A_NODE} GPUs.")
     if settings.images and model.lacks_processor:
         raise BadInput(
             f"{model.name} has no processor, which turns images into tokens. Add its processor's and its tokenizer's "
             "files, or give --images 0."
         )
+
+
+def _check_serving(settings: Settings, model: Model, gpus: GpuSpec) -> None:
+    if settings.quantize in ("8bit", "4bit"):
+        raise BadInput("to serve, give --quantize fp8, or name a checkpoint that is quantized, such as an AWQ one.")
+    if model.context and (settings.length or 0) > model.context:
+        raise BadInput(f"vLLM serves {model.name} up to {model.context:,} tokens. Give a --length of at most that.")
+    if (settings.length or 0) < _SHORTEST_SERVED:
+        raise BadInput(f"vLLM's KV cache comes in blocks. Give a --length of at least {_SHORTEST_SERVED}.")
+    if not can_split(model, gpus.count):
+        raise BadInput(f"{gpus.count} GPUs can't share the {model.heads} attention heads of {model.name} evenly.")
+
+
+def can_split(model: Model, count: int) -> bool:
+    """Return whether tensor parallelism can share a model's attention heads among so many GPUs."""
+    return not (model.heads or 0) % count

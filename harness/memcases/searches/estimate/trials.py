@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from memcases.hardware import GpuSpec
 from memcases.progress import say
@@ -27,7 +28,7 @@ from memcases.targets.models import Model
 from memcases.targets.scripts import Script
 
 # Lengths are searched in steps of this many tokens, and up to this many if the config has no limit.
-_LENGTH_STEP, _LONGEST = 128, 1 << 17
+LENGTH_STEP, _LONGEST = 128, 1 << 17
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,11 @@ class Tried:
         return None if self.attempt.failure() else self.attempt.peak
 
     @property
+    def size(self) -> int:
+        """About how much room a GPU must have. This only chooses which GPUs are worth a run."""
+        return self.attempt.peak
+
+    @property
     def lacks_memory(self) -> bool:
         """Whether it ran to its end, and doesn't fit or is unknown only for want of room."""
         found = self.attempt
@@ -72,6 +78,9 @@ class Tried:
         return sum(self.attempt.held.get(each, 0) for each in categories)
 
 
+_Tried = TypeVar("_Tried", bound=Tried)
+
+
 class Trials:
     """Makes the runs of one model. Their scripts are written in the temporary `folder`."""
 
@@ -79,6 +88,9 @@ class Trials:
         self.model, self._options, self._folder = model, options, folder
 
     def run(self, asked: Settings, gpus: GpuSpec) -> Tried:
+        return self._run(Tried, asked, gpus)
+
+    def _run(self, kind: type[_Tried], asked: Settings, gpus: GpuSpec) -> _Tried:
         settings = with_defaults(asked, self.model, gpus)
         script = Script(Path(tempfile.mkdtemp(dir=self._folder), f"{settings.task}.py"))
         script.file.write_text(script_text(self.model, settings, gpus.count, self._options.requirements), "utf-8")
@@ -87,13 +99,15 @@ class Trials:
         options = replace(self._options, gpu=str(gpus), ranks=ranks, live_ranks="0", no_weights=True)
         say(f"Running {' '.join(as_words(asked))} on a virtual {gpus}")
         found = attempt(replace(first_launch(script, options), trial=Trial()))
-        say(f"    {found.failure() or f'needs {format_size(found.peak)}: {VERDICTS[found.verdict]}'}")
-        return Tried(asked, settings, gpus, script, options, found)
+        tried = kind(asked, settings, gpus, script, options, found)
+        need = tried.need
+        say(f"    {found.failure() if need is None else f'needs {format_size(need)}: {VERDICTS[tried.verdict]}'}")
+        return tried
 
     def largest(self, base: Tried, setting: str) -> Largest:
         """Search for the largest `setting`, "batch" or "length": above that of `base` if it fits, or else below."""
         own, fits = getattr(base.settings, setting), base.fits
-        step, most = (1, MOST_ROWS) if setting == "batch" else (_LENGTH_STEP, self.model.context or _LONGEST)
+        step, most = (1, MOST_ROWS) if setting == "batch" else (LENGTH_STEP, self.model.context or _LONGEST)
         least = 1 if setting == "batch" else (base.settings.new_tokens or 0) // step + 1
         low, high = (own // step + 1, most // step) if fits else (least, (own - 1) // step)
         # This only chooses where the search starts.

@@ -55,6 +55,7 @@ OUTSIDE = {
         "run fails with ncclUnhandledCudaError.",
     ),
     "cuda_malloc": ("cudaMalloc", "An extension asked cudaMalloc for {size} of GPU {device}, and {free} is free."),
+    "graph_launches": ("a CUDA graph", "A CUDA graph is taken to need {size} of GPU {device}, and {free} is free."),
 }
 
 
