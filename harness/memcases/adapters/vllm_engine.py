@@ -30,6 +30,7 @@ _REMEDIES = {
     "compile_or_warm_up_model": _AFTER_CHECK,
     "execute_model": _AFTER_CHECK,
     "sample_tokens": _AFTER_CHECK,
+    "wake_up": "Too little was free when vLLM woke up. Lower {}, or call torch.cuda.empty_cache() first.",
 }
 
 

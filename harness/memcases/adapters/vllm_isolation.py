@@ -10,6 +10,8 @@ from typing import Any
 from memcases.adapters import when_imported
 from memcases.profiler.profiler import Profiler
 
+_A_DAY = 24 * 60 * 60
+
 
 @when_imported("vllm.envs")
 def _override_settings(envs: Any, profiler: Profiler) -> None:
@@ -23,3 +25,5 @@ def _override_settings(envs: Any, profiler: Profiler) -> None:
         # This also covers a `cache_dir` in the compilation config, and the ahead-of-time cache.
         settings["VLLM_DISABLE_COMPILE_CACHE"] = lambda: True
         settings["VLLM_USE_AOT_COMPILE"] = settings["VLLM_USE_MEGA_AOT_ARTIFACT"] = lambda: False
+        # Workers that share a few cores can take longer than vLLM waits. --timeout limits the run.
+        settings["VLLM_ENGINE_READY_TIMEOUT_S"] = settings["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = lambda: _A_DAY

@@ -33,12 +33,12 @@ def _pickled_in_fork(function: Callable[[], Any]) -> bytes:
     reading, writing = os.pipe()
     if not (child := os.fork()):
         try:
-            with open(writing, "wb") as pipe:
+            with os.fdopen(writing, "wb") as pipe:
                 pipe.write(pickle.dumps(function()))
         finally:
             os._exit(0)
     os.close(writing)
-    with open(reading, "rb") as answers:
+    with os.fdopen(reading, "rb") as answers:
         answer = answers.read()
     os.waitpid(child, 0)
     return answer

@@ -21,6 +21,7 @@ from memcases.protocol.events import Busy
 _IDLE_SECONDS, _POLL_SECONDS = 60, 0.1
 # With asynchronous scheduling, two steps are under way at once. The third token comes from a step of decoding alone.
 _NEW_TOKENS = 3
+_PROFILE_AGAIN = "memcases_profile_again"
 _LOADED = (
     "vLLM's server was stopped after one request of {length:,} tokens, and then {count:,} at once that filled a step. "
     "Requests for logprobs, penalties that aren't the model's defaults, or structured output can take more."
@@ -51,6 +52,20 @@ def _serve_briefly(launcher: Any, profiler: Profiler) -> None:
     if profiler.job.is_trial and can_adapt(profiler, launcher, "serve_http"):
         patches.wrap(launcher, "serve_http", briefly)
         _bind_to_loopback(profiler)
+
+
+@when_imported("vllm.v1.worker.gpu_worker")
+def _offer_profile(module: Any, profiler: Profiler) -> None:
+    """Let the server repeat vLLM's profile, which has the largest images or sounds, beside the KV cache and graphs."""
+
+    def profile_again(worker: Any) -> None:
+        import torch
+
+        with torch.inference_mode():
+            worker.model_runner.profile_run()
+
+    if profiler.job.is_trial and hasattr(module, "Worker"):
+        setattr(module.Worker, _PROFILE_AGAIN, profile_again)
 
 
 def _bind_to_loopback(profiler: Profiler) -> None:
@@ -86,6 +101,8 @@ async def _give_worst_load(engine: Any, profiler: Profiler) -> None:
     count = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens)
     await _request_together(engine, [longest])
     await _request_together(engine, [min(longest, scheduler.max_num_batched_tokens // count)] * count)
+    if model.is_multimodal_model:
+        await engine.collective_rpc(_PROFILE_AGAIN)
     profiler.assume("vllm-load", _LOADED.format(length=model.max_model_len, count=count))
 
 

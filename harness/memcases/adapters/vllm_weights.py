@@ -12,6 +12,7 @@ from memcases.virtual_gpu.device.unsupported import stop
 
 # With these loaders, the checkpoint decides what the parameters' shapes are.
 _SHAPED_BY_FILE = ("bitsandbytes", "gguf")
+_GPTQ = "The checkpoint's headers couldn't be read, so GPTQ is taken to quantize every linear layer in `model.layers`."
 _DUMMY = "vLLM's dummy loader made the weights. What a real checkpoint takes for a moment as it loads isn't counted."
 
 
@@ -49,3 +50,22 @@ def _write_nothing(weights: Any, profiler: Profiler) -> None:
 
     if profiler.job.no_weights and profiler.job.gpu == "virtual" and hasattr(weights, "initialize_single_dummy_weight"):
         patches.wrap(weights, "initialize_single_dummy_weight", forgetting)
+
+
+@when_imported("vllm.model_executor.layers.quantization.gptq")
+@when_imported("vllm.model_executor.layers.quantization.gptq_marlin")
+def _quantize_blocks(gptq: Any, profiler: Profiler) -> None:
+    """vLLM finds GPTQ's layers in the checkpoint's headers. Without those, it would quantize none."""
+
+    def or_blocks(read: Any) -> Any:
+        def read_or_assume(*arguments: Any, **keywords: Any) -> Any:
+            if headers := read(*arguments, **keywords):
+                return headers
+            profiler.assume("vllm-gptq", _GPTQ)
+            # vLLM drops a name's last part, and quantizes the layers whose names contain the rest.
+            return {"model.layers.qweight": {"dtype": "I32"}}
+
+        return read_or_assume
+
+    if profiler.job.no_weights and hasattr(gptq, "get_safetensors_params_metadata"):
+        patches.wrap(gptq, "get_safetensors_params_metadata", or_blocks)

@@ -21,7 +21,7 @@ def search(folder):
             settings, usable = with_defaults(asked, model, gpus), gpus.card.total - gpus.context
             peak = (need(settings, gpus.count) or 0) * GiB
             fits, attempt = 0 < peak <= usable - waste * GiB, SimpleNamespace(peak=peak, usable=usable)
-            known = {"asked": asked, "settings": settings, "gpus": gpus, "attempt": attempt}
+            known = {"asked": asked, "settings": settings, "gpus": gpus, "attempt": attempt, "size": peak}
             return SimpleNamespace(**known, need=peak or None, fits=fits, lacks_memory=bool(peak) and not fits)
 
         return list(find(SimpleNamespace(model=model, run=run), asked, run(asked, parse_gpus(gpu))))

@@ -38,7 +38,7 @@ def script_text(model: Model, settings: Settings, gpu_count: int, requirements: 
         # The script makes up its tokens, so only images need the tokenizer's files.
         flags += [] if settings.images else [["--skip-tokenizer-init"]]
         header = {"python": "==3.12.*", "packages": override([VLLM], requirements)}
-        return templates.get_template("serve.py.jinja").render(header, flags=flags)
+        return templates.get_template("serve.py.jinja").render(header, flags=flags, images=settings.images)
     packages = [*PACKAGES, *([_FLASH_ATTENTION] if settings.attention == "flash" else [])]
     targets = settings.lora_targets or ""
     name = "pipeline" if model.is_pipeline else "train" if settings.trains else "generate"

@@ -53,7 +53,9 @@ class Settings:
     """What the script does. A field is None if it wasn't given or, after `with_defaults`, if it doesn't apply."""
 
     task: Annotated[str, _choice("--task", TASKS, "train every weight, train adapters, generate, or serve with vLLM")]
-    batch: Annotated[int | None, _number("--batch", "rows on each GPU, or requests at once (default: 1)", MOST_ROWS)] = None
+    batch: Annotated[
+        int | None, _number("--batch", "rows on each GPU, or requests at once (default: 1)", MOST_ROWS)
+    ] = None
     length: Annotated[
         int | None, _number("--length", "tokens in a row (default: 2048; to serve, the model's limit)", MOST_TOKENS, 2)
     ] = None
@@ -83,7 +85,8 @@ class Settings:
         str | None, _choice("--attention", ATTENTIONS, "auto is sdpa where the model has it (default: auto)")
     ] = None
     quantize: Annotated[
-        str | None, _choice("--quantize", ("off", "8bit", "4bit", "fp8"), "fp8 to serve, else bitsandbytes (default: off)")
+        str | None,
+        _choice("--quantize", ("off", "8bit", "4bit", "fp8"), "fp8 to serve, else bitsandbytes (default: off)"),
     ] = None
     kv_cache_dtype: Annotated[
         str | None, _choice("--kv-cache-dtype", ("auto", "fp8"), "of vLLM's KV cache (default: auto, the model's)")
