@@ -72,6 +72,7 @@ class _Compiled:
 
         kernel, devices = self._kernel, self._profiler.gpus
         assert isinstance(devices, VirtualDevices)
+        devices.triton_launches += 1
         for hook in getattr(kernel, "pre_run_hooks", ()):
             hook(*arguments, **keywords)
         forget_writes(devices, kernel, {**dict(zip(kernel.arg_names, arguments)), **keywords})

@@ -59,7 +59,7 @@ def _charge_graphs(devices: VirtualDevices) -> None:
     launches_before: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def launches() -> int:
-        return int(backend.work_given(backend.get_stream(backend.get_device())))
+        return int(backend.work_given(backend.get_stream(backend.get_device()))) + devices.triton_launches
 
     def note_start(graph: Any, *arguments: Any) -> None:
         devices.assume("cuda-graphs", _GRAPHS)

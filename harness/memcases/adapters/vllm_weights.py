@@ -43,7 +43,9 @@ def _write_nothing(weights: Any, profiler: Profiler) -> None:
         from memcases.virtual_gpu.values.known_values import KnownValues
 
         def forget(weight: Any, *arguments: Any, **keywords: Any) -> None:
-            if weight.is_cuda and weight.is_floating_point() and isinstance(profiler.gpus, VirtualDevices):
+            # A single number keeps its default, by which vLLM knows that a checkpoint has no such scale.
+            is_filled = weight.is_cuda and weight.is_floating_point() and weight.numel() > 1
+            if is_filled and isinstance(profiler.gpus, VirtualDevices):
                 KnownValues(profiler.gpus).forget(weight)
 
         return forget

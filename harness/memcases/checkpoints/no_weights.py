@@ -7,6 +7,7 @@ a virtual GPU is left unwritten too. adapters/transformers.py prevents the downl
 
 from __future__ import annotations
 
+import atexit
 import functools
 import sys
 import threading
@@ -37,6 +38,9 @@ class _Storages:
                 self._references = {key: each for key, each in self._references.items() if not each.expired()}
                 self._alive = len(self._references)
 
+    def clear(self) -> None:
+        self._references = {}
+
     def __contains__(self, tensor: Any) -> bool:
         return bool(self._references) and self._reference(tensor).cdata in self._references
 
@@ -54,6 +58,8 @@ _modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 def leave_out_weights(assume: Callable[[str, str], None]) -> None:
     assume("no-weights", "Weights were left out (--no-weights), so host figures lack them and values mean nothing.")
+    # A reference that outlives torch's module prints a traceback as it dies.
+    atexit.register(_weights.clear)
     after_import("torch", _leave_parameters_unwritten)
 
 

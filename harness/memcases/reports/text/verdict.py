@@ -43,7 +43,7 @@ def reason(run: Run) -> str:
         what = "failed" if run.outcome == "error" else "timed out"
         sentences = [f"the run {what}{_after_steps(run)}, so the job's peak wasn't seen: {_first_line(run.error)}"]
     elif judgment.verdict == "fits":
-        sentences = [_peak(run), cache_in_words(run.serving) if run.serving else _work(run), *remarks(run)]
+        sentences = [_peak(run), _work(run), cache_in_words(run.serving) if run.serving else "", *remarks(run)]
     elif judgment.verdict == "does-not-fit":
         sentences = [_failure(run, judgment), run.engine_failure.remedy if run.engine_failure else ""]
     else:
@@ -129,6 +129,9 @@ def _peak_so_far(run: Run) -> str:
 def _work(run: Run) -> str:
     """Return how much of the job was run."""
     work, steps = run.work, _steps(run)
+    if run.serving and not (steps or is_cut_short(run)):
+        # Most of the model's calls are vLLM's own warm-up.
+        return ""
     done = [_counted(steps, "step")] if steps else [_counted(work.model_calls, "model call")] * bool(work.model_calls)
     counts = " and ".join(done + [_counted(work.evaluations, "evaluation")] * bool(work.evaluations and steps))
     if work.ending in ("endless", "long"):

@@ -78,6 +78,8 @@ class VirtualDevices:
         self.owed_gradients: Callable[[int], tuple[int, int]] = lambda device: (0, 0)
         # How often the program has read a tensor's values, and how many collectives it has started.
         self.reads = self.collectives = 0
+        # How many Triton kernels it has launched by itself. The backend counts all other launches.
+        self.triton_launches = 0
         # distributed/ sets these two. `vote` returns whether every live rank has said yes.
         self.vote: Callable[[bool], bool] = lambda yes: yes
         self.has_pipeline = False

@@ -98,7 +98,7 @@ class _Source:
         if (getattr(called, "__module__", None) or "").partition(".")[0] in ("triton", "builtins"):
             name = getattr(called, "__name__", name)
             return everything if _OPAQUE.search(name) else (call.args[:1] or everything) if _WRITES.search(name) else []
-        if not hasattr(called, "src") or any(isinstance(each, ast.Starred) for each in call.args):
+        if not hasattr(called, "arg_names") or any(isinstance(each, ast.Starred) for each in call.args):
             return everything
         written = written_parameters(called)
         if _BY_ADDRESS in written:
