@@ -48,8 +48,8 @@ def test_a_server_compiles_captures_takes_its_worst_load_and_stops(run, tmp_path
         )
     assert (found["exit"], found["verdict"], found["warnings"]) == (0, "fits", []), found["log"][-3000:]
     serving, metrics = found["serving"], found["metrics"]
-    # The rest is the norms, and the table of rotary positions.
-    assert 0 < serving["weights"] - WEIGHTS < MiB
+    # The rest is the norms, the table of rotary positions, and the ends of the two embeddings' blocks of 32 MiB.
+    assert 0 < serving["weights"] - WEIGHTS < 2 * MiB
     assert serving["kv_cache"] == TOKEN * serving["kv_cache_tokens"] == TOKEN * LENGTH * serving["concurrency"]
     assert f"GPU KV cache size: {serving['kv_cache_tokens']:,} tokens" in found["log"]
     # The rest of its share is the weights, one step, and the kernels that load late.
@@ -64,6 +64,7 @@ def test_a_server_compiles_captures_takes_its_worst_load_and_stops(run, tmp_path
 
 
 def test_two_workers_share_the_weights_and_one_that_runs_out_after_the_check_decides(run, tmp_path):
+    # The script has no main guard, which it needs only if vLLM can't fork.
     # The profile, which vLLM checks, comes before the KV cache. The warm-up repeats it beside one that fills the GPU.
     (tmp_path / "script.py").write_text(
         "from vllm import LLM\n"
@@ -72,7 +73,7 @@ def test_two_workers_share_the_weights_and_one_that_runs_out_after_the_check_dec
     )
     found = run("2xL4", "script.py", "--nccl-buffers", "100MiB")
     assert (found["exit"], found["verdict"]) == (1, "does-not-fit"), found["log"][-3000:]
-    assert 0 < found["serving"]["weights"] - WEIGHTS / 2 < MiB
+    assert 0 < found["serving"]["weights"] - WEIGHTS / 2 < 2 * MiB
     assert (found["serving"]["kv_cache"], found["serving"]["kv_cache_tokens"]) == (20 * GiB, 2 * 20 * GiB // TOKEN)
     # vLLM's own communicator, and torch's for the logits.
     assert found["metrics"]["gpu0.nccl_buffers"] == found["metrics"]["gpu1.nccl_buffers"] == 200 * MiB
@@ -81,12 +82,12 @@ def test_two_workers_share_the_weights_and_one_that_runs_out_after_the_check_dec
 
 
 def test_estimate_says_what_a_start_that_vllm_refuses_would_need(memcases, tmp_path):
-    length, file = 1 << 20, tmp_path / "llama" / "config.json"
+    length, file = 1 << 18, tmp_path / "llama" / "config.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), "max_position_embeddings": length}))
-    words = ("--task", "serve", "--gpu", "2GiB@8.9", "--batch", "2", "--search", "none", "--json", "--timeout", "800")
-    finished = memcases("estimate", "llama", *words, timeout=1800)
+    words = ("--task", "serve", "--gpu", "L4", "--batch", "2", "--gpu-memory-utilization", "0.02")
+    finished = memcases("estimate", "llama", *words, "--search", "none", "--json", "--timeout", "800", timeout=1800)
     found = json.loads(finished.stdout)
     assert (finished.returncode, found["verdict"], found["serving"]) == (1, "does-not-fit", None), found["summary"]
     assert 0 < found["need"] - WEIGHTS - 2 * length * TOKEN < GiB / 2
-    assert found["summary"].endswith("for 2 requests of 1,048,576 tokens, and takes 1.80 GiB. It refuses to start.")
+    assert found["summary"].endswith("for 2 requests of 262,144 tokens, and takes 449.8 MiB. It refuses to start.")
     assert found["command"][:5] == ["vllm", "serve", str(file.parent), "--max-model-len", str(length)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
 from memcases.adapters import when_imported
@@ -23,15 +24,28 @@ def _load_nothing(loaders: Any, profiler: Profiler) -> None:
             if config.load_format in _SHAPED_BY_FILE:
                 reason = f"vLLM's {config.load_format} loader needs the checkpoint. Leave out --no-weights."
                 stop(profiler.assume, reason)
+            if config.load_format == "dummy":
+                return choose(config)
             profiler.assume("vllm-weights", _DUMMY)
             config = copy.copy(config)
             config.load_format, config.model_loader_extra_config = "dummy", {}
-            return choose(config)
+            loader = choose(config)
+            loader.load_weights = patches.preceded_by(_quantize_layer_by_layer, loader.load_weights)
+            return loader
 
         return choose_dummy
 
     if profiler.job.no_weights:
         patches.wrap(loaders, "get_model_loader", with_dummy_format)
+
+
+def _quantize_layer_by_layer(model: Any, *others: Any) -> None:
+    """Quantize as a checkpoint is with `--quantization fp8`. The dummy loader would first make all in 16 bits."""
+    layerwise = sys.modules.get("vllm.model_executor.model_loader.reload.layerwise")
+    if process := getattr(layerwise, "_layerwise_process", None):
+        for layer in model.modules():
+            if getattr(getattr(layer, "quant_method", None), "uses_meta_device", False):
+                process(layer, vars(layerwise)["get_layerwise_info"](layer))
 
 
 @when_imported("vllm.model_executor.model_loader.weight_utils")

@@ -17,6 +17,8 @@ from memcases.virtual_gpu.device.gpus import VirtualDevices
 
 # Until CUDA is initialized, the first of these queues its work, such as seeding, and the second reports nothing.
 _NEVER_INITIALIZE = ("_lazy_call", "memory_stats_as_nested_dict")
+# Until then, DeviceMesh picks the rank's GPU, and vLLM forks its workers, so that a script needs no main guard.
+_NEED_THE_TRUTH = ("torch.distributed.device_mesh", "vllm.")
 
 
 def read_settings_at_init(devices: VirtualDevices) -> None:
@@ -45,9 +47,8 @@ def read_settings_at_init(devices: VirtualDevices) -> None:
     def truthful(function: Callable[[], bool]) -> Callable[[], bool]:
         @functools.wraps(function)
         def is_initialized() -> bool:
-            """Tell DeviceMesh the truth, since it picks the rank's GPU for a program that hasn't used one yet."""
-            is_mesh = sys._getframe(1).f_globals.get("__name__") == "torch.distributed.device_mesh"
-            return function() and (devices.is_initialized or not is_mesh)
+            needs_truth = str(sys._getframe(1).f_globals.get("__name__")).startswith(_NEED_THE_TRUTH)
+            return function() and (devices.is_initialized or not needs_truth)
 
         return is_initialized
 

@@ -24,6 +24,9 @@ from memcases.virtual_gpu.values.known_values import Guess, KnownValues, address
 @kernel("aten::copy_.default")
 def _copy(gpu: VirtualGpu, destination: Any, source: Any, non_blocking: bool = False) -> Any:
     with internals.without_overrides():
+        if not isinstance(source, torch.Tensor):
+            # torch hands a kernel the Python number that the program gave, and not the tensor that wraps it.
+            source = torch.tensor(source, dtype=torch.float64 if isinstance(source, float) else None, device="cpu")
         if source.shape != destination.shape:
             source = source.expand(destination.shape)
         _stage_transfer(destination, source, non_blocking)
