@@ -129,12 +129,14 @@ def _cache_refusal(available: int, needed: int, length: int, longest: int) -> En
             f"Raise --gpu-memory-utilization, {_SMALLER_STEP}, {_SMALLER_WEIGHTS}.",
             f"vLLM refuses to start: the weights and one step leave no room for a KV cache, and one request of "
             f"{length:,} tokens needs {format_size(needed - available)} more.",
+            available,
             needed,
         )
     return EngineFailure(
         f"Lower --max-model-len to {longest}, raise --gpu-memory-utilization, or give --kv-cache-dtype fp8.",
         f"vLLM refuses to start: one request of {length:,} tokens needs {format_size(needed)} of KV cache, and "
         f"{format_size(available)} is left for it.",
+        available,
         needed,
         longest,
     )

@@ -19,7 +19,7 @@ from memcases.virtual_gpu.device.gpus import VirtualDevices
 # A GPU's listed context includes the kernels that a job has loaded. In the logs, 0.25 of its 0.76 GiB come only after
 # vLLM's first reading, and so out of the KV cache.
 _LATE_SHARE_OF_CONTEXT = 1 / 3
-# The logs' memory for graphs, less their pools, over the launches that they capture: the mean of six, from 16 to 20 KiB.
+# The logs' memory for graphs, less their pools, over the launches that they capture. It is the mean of six.
 _BYTES_PER_LAUNCH = 18 << 10
 
 _LATE = "{size} of CUDA's context is taken to be kernels that load after vLLM's first reading of free memory."

@@ -17,6 +17,7 @@ from memcases.adapters.flashinfer import take_for_multicast
 from memcases.adapters.vllm_engine import can_adapt
 from memcases.patching import patches
 from memcases.profiler.profiler import Profiler
+from memcases.sizes import MiB, format_size
 from memcases.virtual_gpu.device.gpus import VirtualDevices
 from memcases.virtual_gpu.device.unsupported import refusal
 from memcases.virtual_gpu.null_cuda.reach import Reach
@@ -25,6 +26,10 @@ _COLLECTIVES = ("ncclAllReduce", "ncclAllGather", "ncclReduce", "ncclReduceScatt
 _PAIRWISE = ("ncclSend", "ncclRecv")
 # CustomAllreduce has two shared buffers of at most this size, and a tensor of it for its peers' addresses.
 _CUSTOM_BUFFER = 8 << 20
+# By the number of workers, what torch's communicator takes, which only gathers the logits. These are the means of the
+# logs that docs/vllm.md names, less the late kernels and FlashInfer's buffers.
+_FOR_GATHERING = {2: 332 * MiB, 4: 430 * MiB}
+_GATHERS = "In vLLM's workers, the communicator that only gathers takes {size} instead, as measured on H100s."
 
 
 @when_imported("vllm.v1.executor.multiproc_executor")
@@ -36,6 +41,22 @@ def _run_every_rank(executor: Any, profiler: Profiler) -> None:
 
     if profiler.job.gpu == "virtual" and can_adapt(profiler, executor, "WorkerProc"):
         patches.wrap(executor.WorkerProc, "__init__", functools.partial(patches.preceded_by, make_all_live))
+
+
+@when_imported("vllm.v1.worker.gpu_worker")
+def _size_gathering(module: Any, profiler: Profiler) -> None:
+    """Size the communicators that start after a worker has. In a trainer's process they do more than gather."""
+
+    def note_size(worker: Any, *arguments: Any) -> None:
+        assert isinstance(profiler.gpus, VirtualDevices)
+        parallel = worker.parallel_config
+        size = _FOR_GATHERING.get(parallel.tensor_parallel_size)
+        if size and parallel.distributed_executor_backend == "mp" and profiler.job.nccl_buffers is None:
+            profiler.assume("nccl-buffers vllm", _GATHERS.format(size=format_size(size)))
+            profiler.gpus.nccl_sizes[parallel.tensor_parallel_size] = size
+
+    if profiler.job.gpu == "virtual" and can_adapt(profiler, module, "Worker.load_model"):
+        patches.wrap(module.Worker, "load_model", functools.partial(patches.preceded_by, note_size))
 
 
 @when_imported("vllm.distributed.device_communicators.pynccl")

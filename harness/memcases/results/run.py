@@ -189,7 +189,8 @@ class EngineFailure:
     remedy: str
     # Why it refused to start, or empty if it ran out.
     refusal: str = ""
-    # If its KV cache is too small: the bytes that a request of full length needs, and the longest that it would hold.
+    # If its KV cache is too small: the bytes left for it, those that one request needs, and the longest that would fit.
+    available: int = 0
     request_cache: int = 0
     longest: int = 0
 

@@ -43,11 +43,17 @@ class Served(Tried):
 
     @property
     def need(self) -> int | None:
-        """The peak, with a KV cache that holds just the requests."""
+        """What vLLM sets aside of its share for the weights and one step, and a KV cache for just the requests."""
         run = self.attempt.run
-        if self.attempt.failure() and not self.request_cache:
+        share = int((self.settings.gpu_memory_utilization or 1) * run.gpu.total)
+        if run.serving and not self.attempt.failure():
+            beside_cache = share - run.serving.kv_cache if run.serving.kv_cache else self.attempt.peak
+        elif run.engine_failure and run.engine_failure.request_cache:
+            # Past an OOM, vLLM's own sum stops at the GPU's size, and the peak doesn't.
+            beside_cache = max(share - run.engine_failure.available, self.attempt.peak)
+        else:
             return None
-        return self.attempt.peak - (run.serving.kv_cache if run.serving else 0) + self.requests * self.request_cache
+        return beside_cache + self.requests * self.request_cache
 
     @property
     def size(self) -> int:

@@ -83,6 +83,8 @@ class VirtualDevices:
         # distributed/ sets these two. `vote` returns whether every live rank has said yes.
         self.vote: Callable[[bool], bool] = lambda yes: yes
         self.has_pipeline = False
+        # By the size of a group, what its NCCL communicator takes, where an adapter knows that better than nccl.py.
+        self.nccl_sizes: dict[int, int] = {}
         # What `torch.cuda.is_initialized` would return on a real GPU.
         self.is_initialized = False
         self.driver = Driver(profiler, profiler.ledger, self.gpus.count)

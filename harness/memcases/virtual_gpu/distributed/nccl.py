@@ -87,6 +87,8 @@ class Nccl:
     def _connect(self, device: int, peer: int | None) -> _Communicator:
         if (device, peer) not in self._communicators:
             usual = _FOR_MORE if peer is None and self._members > 2 else _FOR_A_PAIR
+            if peer is None:
+                usual = self._virtual_devices.nccl_sizes.get(self._members, usual)
             size = usual if self._buffers is None else self._buffers
             self._virtual_devices.assume("nccl-buffers", self._assumption())
             self._virtual_devices.take_outside(device, size, "nccl_buffers")
