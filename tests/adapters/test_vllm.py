@@ -40,8 +40,8 @@ def run(memcases):
 
 
 def test_a_server_compiles_captures_takes_its_worst_load_and_stops(run, tmp_path):
-    # A real server has the port, and would share it with another of vLLM's.
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as real:
+    # Another server has the port.
+    with socket.create_server(("127.0.0.1", 0)) as real:
         found = run(
             *("H100", "--", "vllm", "serve", "llama", "--skip-tokenizer-init", "--max-num-seqs", "8"),
             *("--port", real.getsockname()[1], "--compilation-config", json.dumps({"cache_dir": "compiled"})),

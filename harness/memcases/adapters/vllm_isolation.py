@@ -16,7 +16,7 @@ _A_DAY = 24 * 60 * 60
 @when_imported("vllm.envs")
 def _override_settings(envs: Any, profiler: Profiler) -> None:
     job, settings = profiler.job, envs.environment_variables
-    if job.is_trial:
+    if job.is_trial or job.gpu == "virtual":
         settings["VLLM_NO_USAGE_STATS"] = lambda: True
     if job.gpu == "virtual":
         # Without an address, vLLM connects a socket to a public one to learn its own.

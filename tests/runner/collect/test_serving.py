@@ -15,6 +15,7 @@ from memcases.runner.collect.verdict import with_verdict
 GPU = Gpu("virtual", "L4-24GB", 1, 24 * GiB)
 COMPLETED = Run("command", "python", "completed", GPU, metrics={"gpu0.peak_allocated": GiB}, usable=[23 * GiB])
 FAILED = replace(COMPLETED, outcome="error", error="RuntimeError: Engine core initialization failed.")
+OOM = Oom(0, GiB, 23 * GiB, 23 * GiB, 0)
 REFUSED = EngineFailed(EngineFailure("Lower the length.", "vLLM refuses to start."))
 
 
@@ -47,12 +48,12 @@ def test_a_refusal_does_not_fit_whatever_error_the_server_ends_with(judged):
         == "Does not fit on a virtual L4: vLLM refuses to start. Lower the length."
     )
     assert judged(FAILED).verdict == "unknown"
+    assert judged(FAILED, REFUSED, ooms=[OOM]).oom == OOM
 
 
 def test_a_workers_oom_is_the_runs(judged):
-    oom = Oom(0, GiB, 23 * GiB, 23 * GiB, 0)
-    run = judged(FAILED, EngineFailed(EngineFailure("Lower the share.")), ooms=[oom])
-    assert (run.verdict, run.oom, run.error) == ("does-not-fit", oom, None)
+    run = judged(FAILED, EngineFailed(EngineFailure("Lower the share.")), ooms=[OOM])
+    assert (run.verdict, run.oom, run.error) == ("does-not-fit", OOM, None)
     assert verdict_line(run).endswith("allocated. Lower the share.")
 
 

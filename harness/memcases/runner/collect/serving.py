@@ -27,6 +27,7 @@ def with_serving(run: Run, logs: EventLog, ooms: Sequence[Oom]) -> Run:
         said = f"{failure.refusal or 'vLLM ran out of memory.'} The program went on, perhaps without that work."
         return replace(run, warnings=[*run.warnings, RunWarning("failed-engine", f"{said} {failure.remedy}")])
     if failure.refusal:
-        return replace(run, outcome="oom", error=failure.refusal, engine_failure=failure)
+        # A search's GPUs go on past an OOM, so vLLM can come to its check with weights that don't fit.
+        return replace(run, outcome="oom", oom=next(iter(ooms), None), error=failure.refusal, engine_failure=failure)
     oom = run.oom or next(reversed(ooms), None)
     return replace(run, outcome="oom", oom=oom, error=None if oom else run.error, engine_failure=failure)
