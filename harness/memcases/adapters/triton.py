@@ -73,6 +73,7 @@ class _Compiled:
 
         kernel, devices = self._kernel, self._profiler.gpus
         assert isinstance(devices, VirtualDevices)
+        devices.triton_launches += 1
         for hook in getattr(kernel, "pre_run_hooks", ()):
             hook(*arguments, **keywords)
         effort.spent["Triton"] += 1

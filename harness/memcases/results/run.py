@@ -173,6 +173,29 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class Serving:
+    """What vLLM holds on its fullest GPU, in bytes, and how many tokens and requests of full length its cache takes."""
+
+    weights: int
+    kv_cache: int
+    kv_cache_tokens: int
+    concurrency: float
+
+
+@dataclass(frozen=True)
+class EngineFailure:
+    """How vLLM lacked GPU memory. `remedy` says which flag to change."""
+
+    remedy: str
+    # Why it refused to start, or empty if it ran out.
+    refusal: str = ""
+    # If its KV cache is too small: the bytes left for it, those that one request needs, and the longest that would fit.
+    available: int = 0
+    request_cache: int = 0
+    longest: int = 0
+
+
+@dataclass(frozen=True)
 class Run:
     """All that was measured and judged in one run. `metrics` has sizes by name, such as `gpu0.peak_allocated`."""
 
@@ -187,6 +210,8 @@ class Run:
     # The bytes that torch could use of each GPU, after CUDA's contexts and NCCL's buffers.
     usable: list[int] = field(default_factory=list)
     work: Work = field(default_factory=Work)
+    serving: Serving | None = None
+    engine_failure: EngineFailure | None = None
     oom: Oom | None = None
     warnings: list[RunWarning] = field(default_factory=list)
     caught_oom: Oom | None = None

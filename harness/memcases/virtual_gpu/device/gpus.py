@@ -55,6 +55,7 @@ OUTSIDE = {
         "run fails with ncclUnhandledCudaError.",
     ),
     "cuda_malloc": ("cudaMalloc", "An extension asked cudaMalloc for {size} of GPU {device}, and {free} is free."),
+    "graph_launches": ("a CUDA graph", "A CUDA graph is taken to need {size} of GPU {device}, and {free} is free."),
 }
 
 
@@ -77,9 +78,13 @@ class VirtualDevices:
         self.owed_gradients: Callable[[int], tuple[int, int]] = lambda device: (0, 0)
         # How often the program has read a tensor's values, and how many collectives it has started.
         self.reads = self.collectives = 0
+        # How many Triton kernels it has launched by itself. The backend counts all other launches.
+        self.triton_launches = 0
         # distributed/ sets these two. `vote` returns whether every live rank has said yes.
         self.vote: Callable[[bool], bool] = lambda yes: yes
         self.has_pipeline = False
+        # By the size of a group, what its NCCL communicator takes, where an adapter knows that better than nccl.py.
+        self.nccl_sizes: dict[int, int] = {}
         # What `torch.cuda.is_initialized` would return on a real GPU.
         self.is_initialized = False
         self.driver = Driver(profiler, profiler.ledger, self.gpus.count)
