@@ -25,6 +25,10 @@ def test_an_unknown_mask_counts_as_full(checks):
     assert checks.run["assumptions"][f"read {line('correct')}"] == f"Unknown data reads as 256 at {line('correct')}."
 
 
+def test_a_function_that_tests_data_in_a_loop_frees_its_tensors_as_it_returns(checks):
+    assert checks["converging"]["answer"] == 0
+
+
 def test_an_expert_may_get_no_tokens(checks):
     assert checks["idle_expert"] == {"answer": [64, 4], "warned": {}}
 

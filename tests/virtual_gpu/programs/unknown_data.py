@@ -1,5 +1,6 @@
 """Code that looks at data which a virtual card doesn't hold. A comment that starts with `line:` names its line."""
 
+import gc
 import io
 import logging
 import math
@@ -63,6 +64,23 @@ def healthy_loop():
         if error < 2:
             break
     return {"steps": steps, "saved": saved}
+
+
+@noted
+def converging():
+    def improve():
+        weights, best = unknown(1024, 1024), unknown()
+        for _ in range(5):
+            if not weights.mean() < best:
+                break
+
+    gc.collect()
+    gc.disable()
+    before = allocated()
+    improve()
+    kept = allocated() - before
+    gc.enable()
+    return kept
 
 
 @noted

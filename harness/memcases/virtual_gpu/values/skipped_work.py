@@ -253,12 +253,7 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 def _iteration(frame: FrameType, loop: Loop) -> tuple[int, int] | None:
     """Return a loop's current iteration and their number, if it runs over range() or enumerate(), or has a counter."""
     with local_variables(frame) as variables, contextlib.suppress(Exception):
-
-        def value(node: Any) -> Any:
-            if called(node) == "len":
-                return len(value(node.args[0]))
-            return eval(_compiled(node), frame.f_globals, variables)
-
+        value = functools.partial(_value, frame.f_globals, variables)
         if isinstance(loop.node, ast.While):
             turn, turns = map(value, loop.counter or ())
             return (turn, turns) if type(turn) is type(turns) is int and turn <= turns else None
@@ -270,6 +265,13 @@ def _iteration(frame: FrameType, loop: Loop) -> tuple[int, int] | None:
         if isinstance(numbers := getattr(numbers, "iterable", numbers), range):
             return numbers.index(int(value(counter))), len(numbers)
     return None
+
+
+def _value(names: dict[str, Any], variables: Any, node: Any) -> Any:
+    """Evaluate an expression. As a closure that calls itself, this would keep the program's tensors until gc runs."""
+    if called(node) == "len":
+        return len(_value(names, variables, node.args[0]))
+    return eval(_compiled(node), names, variables)
 
 
 def _without_tqdm(node: Any) -> Any:
