@@ -178,3 +178,12 @@ def test_generation_from_unknown_tokens_runs_to_its_limit(checks):
 def test_a_stand_in_that_is_no_line_and_value_is_refused(refused, tmp_path, given):
     (tmp_path / "train.py").touch()
     assert "--stand-in takes FILE:LINE=" in refused("run", "train.py", "--stand-in", given)
+
+
+def test_a_python_number_can_be_copied_into_a_tensor(on_gpu):
+    run = on_gpu("""
+        import torch
+        scale = torch.empty(2, dtype=torch.float64, device="cuda")
+        assert scale.copy_(0.1).tolist() == [0.1, 0.1]
+    """)
+    assert (run["outcome"], run["warned"]) == ("completed", {}), run["error"]
