@@ -58,7 +58,7 @@ def test_a_server_compiles_captures_takes_its_worst_load_and_stops(run, tmp_path
     assert found["peaks"]["gpu0"]["of_activations"]["KV cache"] >= serving["kv_cache"]
     assert 0 < metrics["gpu0.graph_launches"] == gpu.total - gpu.context - found["usable"][0]
     assert {"compile", "cuda-graphs"} <= found["assumptions"].keys()
-    assert "one request of 2,048 tokens, and then 8 at once" in found["assumptions"]["vllm-load"]
+    assert "one request of 2,032 tokens, and then 8 at once" in found["assumptions"]["vllm-load"]
     assert "compile cache is disabled" in found["log"]
     assert sorted(each.name for each in tmp_path.iterdir()) == ["llama", "results"]
 

@@ -21,6 +21,7 @@ from memcases.protocol.events import Busy
 _IDLE_SECONDS, _POLL_SECONDS = 60, 0.1
 # With asynchronous scheduling, two steps are under way at once. The third token comes from a step of decoding alone.
 _NEW_TOKENS = 3
+_USUAL_BLOCK = 16
 _PROFILE_AGAIN = "memcases_profile_again"
 _LOADED = (
     "vLLM's server was stopped after one request of {length:,} tokens, and then {count:,} at once that filled a step. "
@@ -97,13 +98,15 @@ async def _stop_when_idle(app: Any, profiler: Profiler) -> None:
 async def _give_worst_load(engine: Any, profiler: Profiler) -> None:
     """Send the longest request, and then as many at once as a step takes, with all the tokens that it takes."""
     model, scheduler = engine.model_config, engine.vllm_config.scheduler_config
-    longest = max(1, model.max_model_len - (0 if model.runner_type == "pooling" else _NEW_TOKENS))
+    # vLLM keeps one block of the KV cache unused. At the limit of its check, a longer request would wait for ever.
+    block = engine.vllm_config.cache_config.block_size or _USUAL_BLOCK
+    longest = max(1, model.max_model_len - block - _NEW_TOKENS)
     count = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens)
     await _request_together(engine, [longest])
     await _request_together(engine, [min(longest, scheduler.max_num_batched_tokens // count)] * count)
     if model.is_multimodal_model:
         await engine.collective_rpc(_PROFILE_AGAIN)
-    profiler.assume("vllm-load", _LOADED.format(length=model.max_model_len, count=count))
+    profiler.assume("vllm-load", _LOADED.format(length=longest + _NEW_TOKENS, count=count))
 
 
 async def _request_together(engine: Any, lengths: list[int]) -> None:
