@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from memcases.analysis.verdict import is_cut_short
 from memcases.hardware import GPUS, GpuModel, GpuSpec
+from memcases.protocol.metrics import OUTSIDE_TORCH
 from memcases.results.advice import GpuFit
 from memcases.searches.advise.attempts import Attempt
 from memcases.sizes import MiB
@@ -67,7 +68,7 @@ def _replayed(base: Attempt, is_whole: bool) -> list[GpuFit]:
     """Return the verdict on each GPU model that follows from this run alone."""
     ours = base.launch.machine.gpus
     assert ours
-    outside, found = sum(base.gpu_metric(each, base.fullest_gpu) for each in ("nccl_buffers", "cuda_malloc")), []
+    outside, found = sum(base.gpu_metric(each, base.fullest_gpu) for each in OUTSIDE_TORCH), []
     for name, room in rooms(ours).items():
         gpu = GPUS[name]
         room_left = room - outside - (base.context_count - 1) * _context(gpu, ours)
