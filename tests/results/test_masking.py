@@ -1,6 +1,7 @@
 """What counts as a secret, and what doesn't."""
 
 import time
+import timeit
 
 import pytest
 
@@ -110,8 +111,8 @@ def test_a_password_that_is_one_of_our_words_leaves_the_result_readable():
 @pytest.mark.parametrize("start", ["key=", "PRIVATE KEY-----"])
 def test_the_time_is_linear(start, piece):
     def seconds(size):
-        text, began = start + piece * (size // len(piece)), time.process_time()
-        mask(text)
-        return time.process_time() - began
+        text = start + piece * (size // len(piece))
+        # timeit keeps gc off, whose pauses depend on what else this process holds.
+        return timeit.timeit(lambda: mask(text), timer=time.process_time, number=1)
 
     assert seconds(1 << 17) < 24 * seconds(1 << 14) + 0.05
