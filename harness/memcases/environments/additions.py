@@ -18,6 +18,8 @@ PINS = "pins.txt"
 # A package rarely declares the newest torch or transformers that it works with, or the oldest. So it is taken as it
 # was this long after the later of the two came out.
 _CATCHING_UP = timedelta(days=30)
+# Until then bitsandbytes didn't declare SciPy, and PEFT had no `all-linear`.
+_EARLIEST = date(2024, 2, 15)
 # hqq would otherwise compile a kernel that its KV cache doesn't use.
 _WITHOUT_NVCC = {"DISABLE_CUDA": "1"}
 
@@ -54,4 +56,6 @@ def _as_of(package: str, installed: Mapping[str, str]) -> list[str]:
         for release in list_releases(name)
         if release.day and release.version.base_version == Version(installed[name]).base_version
     ]
-    return [f"--exclude-newer-package={package}={date.fromisoformat(max(days)) + _CATCHING_UP}"] if days else []
+    if not days:
+        return []
+    return [f"--exclude-newer-package={package}={max(date.fromisoformat(max(days)) + _CATCHING_UP, _EARLIEST)}"]

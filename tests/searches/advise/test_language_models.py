@@ -81,6 +81,21 @@ def test_a_loop_gets_fixes_whose_packages_are_installed_beside_its_environment(w
     assert (run["verdict"], run["peak"]) == ("fits", qlora["peak_allocated"])
 
 
+def test_an_old_torch_gets_a_bitsandbytes_that_runs_on_it(write, advise, reported_python):
+    source = """
+        import torch
+
+        model = torch.nn.Linear(4096, 4096, bias=False).cuda()
+        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        for _ in range(3):
+            model(torch.ones(8, 4096).cuda()).sum().backward()
+            optimizer.step()
+    """
+    advice = advise(write("train.py", source), "--gpu", "T4", only=["8-bit-optimizer"], python=reported_python)
+    assert savings(advice)["8-bit-optimizer"] > 5 * 4096 * 4096
+    assert advice["remedies"][0]["change"].startswith("pip install bitsandbytes==0.42.0")
+
+
 def test_trl_is_given_its_own_flags(tmp_path, advise):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "train.jsonl").write_text(f"{json.dumps({'text': TEXT})}\n" * BATCH)
