@@ -22,7 +22,7 @@ _CHECKPOINTING_TAKES_OPTIONS = [4, 35]
 def checkpointing(draft: Draft, level: int) -> Applied:
     program = draft.program
     program.require_training()
-    if program.survey.recomputes or (program.trainer and program.trainer.values["gradient_checkpointing"]):
+    if program.survey.recomputes or (program.trainer and program.trainer.values.get("gradient_checkpointing")):
         raise Inapplicable("The program uses gradient checkpointing already.")
     models = [each for each in program.models if each.can_checkpoint or each.stacks or each.links > 3]
     if not models:

@@ -68,7 +68,7 @@ def _construction(draft: Draft, optimizer: OptimizerInfo) -> tuple[SourceFile, a
 def _trainers_optimizer(draft: Draft) -> str | None:
     """Return the Trainer's name for its optimizer, or None if there is no Trainer or the user made the optimizer."""
     trainer, optimizer = draft.program.trainer, _optimizers(draft)[0]
-    return str(trainer.values["optim"]) if trainer and not draft.call(optimizer.made[:1], optimizer.kind) else None
+    return str(trainer.values.get("optim")) if trainer and not draft.call(optimizer.made[:1], optimizer.kind) else None
 
 
 def _set_option(draft: Draft, option: str, value: bool) -> None:

@@ -66,7 +66,7 @@ def half_weights(draft: Draft, level: int) -> Applied:
     program = draft.program
     _require_float32(draft)
     dtype = "bfloat16" if program.has_bfloat16 or program.trains else "float16"
-    if _is_mixed(draft) and program.trainer and program.trainer.values["fp16"]:
+    if _is_mixed(draft) and program.trainer and program.trainer.values.get("fp16"):
         raise Inapplicable("fp16 training needs its weights in float32.")
     for model in (each for each in program.survey.models if each.dtype == "float32"):
         if model.pretrained is not None and (loading := draft.call(model.loaded, "from_pretrained")):
@@ -90,7 +90,7 @@ def half_weights(draft: Draft, level: int) -> Applied:
 
 def _is_mixed(draft: Draft) -> bool:
     trainer = draft.program.trainer
-    return bool(trainer and (trainer.values["bf16"] or trainer.values["fp16"]))
+    return bool(trainer and (trainer.values.get("bf16") or trainer.values.get("fp16")))
 
 
 def _require_float32(draft: Draft) -> None:
